@@ -1,0 +1,182 @@
+use std::any::Any;
+use std::fmt::Debug;
+use std::ops::BitOr;
+
+use crate::time::TimeSource;
+use crate::{Cost, Demand, Event, Key, Outcome, Reading, Refusal, Time, Usage, Verdict};
+
+/// A limit, as a plain state machine. The [`Gate`](crate::Gate) does the locking and waiting.
+pub trait Capacity: Any + Debug + Send + Sync {
+    /// What the gate must tell this capacity. What nobody needs costs nothing.
+    fn needs(&self) -> Needs;
+
+    /// When `demand` would fit. It may be several calls' worth, and more than the limit holds.
+    fn check(&mut self, moment: &mut Moment<'_>, demand: &Demand) -> Wait;
+
+    /// A time before which `demand` surely cannot all have been admitted. The gate refuses at
+    /// once a call whose deadline is earlier, so err on the early side.
+    fn earliest(&mut self, _moment: &mut Moment<'_>, _demand: &Demand) -> Time {
+        Time::ZERO
+    }
+
+    /// Asked about a call that does not fit: why, and may it wait?
+    fn standing(&mut self, moment: &mut Moment<'_>, cost: Cost) -> Standing;
+
+    /// Takes the cost of a call that [`check`](Self::check) has just let through.
+    fn charge(&mut self, moment: &mut Moment<'_>, call: &Admission);
+
+    /// The head of a call's response has come, or an error in its place.
+    fn answered(
+        &mut self,
+        _moment: &mut Moment<'_>,
+        _call: &Admission,
+        _outcome: &Outcome,
+        _reading: &Reading<'_>,
+    ) {
+    }
+
+    /// A call is over. This comes once for each charge.
+    fn finished(&mut self, _moment: &mut Moment<'_>, _call: &Admission, _ending: &Ending) {}
+
+    /// Whether a key with no call in flight could be forgotten without gaining by it.
+    fn is_at_rest(&mut self, moment: &mut Moment<'_>) -> bool;
+}
+
+/// When a demand would fit. A later answer is the greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Wait {
+    /// It fits now.
+    None,
+    /// Ask again at this time, or sooner if a call in flight is answered or ends.
+    Until(Time),
+    /// Ask again when a call in flight is answered or ends.
+    Release,
+}
+
+impl Wait {
+    /// No wait if `time` has come, and otherwise until then.
+    #[inline]
+    pub fn until(time: Time, now: Time) -> Self {
+        if time <= now { Self::None } else { Self::Until(time) }
+    }
+
+    /// The time to ask again, if there is one.
+    pub fn time(self) -> Option<Time> {
+        match self {
+            Self::Until(time) => Some(time),
+            Self::None | Self::Release => None,
+        }
+    }
+}
+
+/// Whether a call that does not fit may wait, and the refusal it gets if it does not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    /// It may wait, if the line allows.
+    MayWait(Refusal),
+    /// It may keep a place that it has, or rejoin as a retry. A new call is refused.
+    NoNewCalls(Refusal),
+    /// Waiting is useless.
+    Hopeless(Refusal),
+}
+
+/// What a [`Capacity`] wants to be told. Combine them with `|`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Needs(u8);
+
+impl Needs {
+    /// Only checks and charges.
+    pub const NOTHING: Self = Self(0);
+    /// A true [`Admission::at`].
+    pub const TIME: Self = Self(1);
+    /// [`Capacity::finished`].
+    pub const ENDINGS: Self = Self(2);
+    /// [`Capacity::answered`], and endings.
+    pub const ANSWERS: Self = Self(4 | Self::ENDINGS.0);
+    /// Answers with their budgets read. It promises to hold calls back after a throttle, so
+    /// retries of throttled calls are spared the retry budget.
+    pub const READINGS: Self = Self(8 | Self::ANSWERS.0);
+
+    #[inline]
+    pub(crate) const fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+}
+
+impl BitOr for Needs {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// An admitted call, as capacities know it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Admission {
+    /// Rises with each call that the gate admits.
+    pub serial: u64,
+    /// When it was admitted, if [`Needs::TIME`] was asked for.
+    pub at: Time,
+    /// What it was charged.
+    pub cost: Cost,
+}
+
+/// How a call ended.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Ending {
+    /// The last word on it, or `None` if it was dropped before an answer came.
+    pub verdict: Option<Verdict>,
+    /// The tokens that it really used, if the response said.
+    pub usage: Option<Usage>,
+    /// An answer, or an error in its place, was reported before this.
+    pub answered: bool,
+    /// It was never made, and its whole cost is given back.
+    pub refunded: bool,
+}
+
+/// The present, as a [`Capacity`] sees it. The clock is read at most once, and only if asked.
+#[derive(Debug)]
+pub struct Moment<'a> {
+    clock: &'a TimeSource,
+    now: Option<Time>,
+    pub(crate) key: Key,
+    pub(crate) waiting_since: Option<Time>,
+    pub(crate) events: Vec<Event<'static>>,
+}
+
+impl<'a> Moment<'a> {
+    #[inline]
+    pub(crate) fn new(clock: &'a TimeSource, now: Option<Time>) -> Self {
+        Self { clock, now, key: Key::NONE, waiting_since: None, events: Vec::new() }
+    }
+
+    /// The time.
+    #[inline]
+    pub fn now(&mut self) -> Time {
+        *self.now.get_or_insert_with(|| self.clock.now())
+    }
+
+    #[inline]
+    pub(crate) fn time_if_read(&self) -> Time {
+        self.now.unwrap_or_default()
+    }
+
+    /// The key whose capacity is being asked, or [`Key::NONE`] for a shared one.
+    pub fn key(&self) -> Key {
+        self.key
+    }
+
+    /// When the call being charged joined the line, if it had to.
+    #[inline]
+    pub fn waiting_since(&self) -> Option<Time> {
+        self.waiting_since
+    }
+
+    /// Sends an event once the gate's lock is released.
+    pub fn emit(&mut self, event: Event<'static>) {
+        self.events.push(event);
+    }
+}

@@ -1,0 +1,195 @@
+mod acquire;
+mod admit;
+mod builder;
+mod lanes;
+mod line;
+mod permit;
+mod queue;
+mod timers;
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+use std::task::Waker;
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use tokio::sync::Semaphore;
+
+pub use self::acquire::Acquire;
+pub(crate) use self::acquire::Entry;
+use self::admit::State;
+pub use self::builder::GateBuilder;
+pub use self::line::{Line, WhenFull};
+pub use self::permit::Permit;
+use crate::time::TimeSource;
+use crate::{
+    AttemptScope, Call, Capacity, Error, Event, Key, KeyBy, Listeners, Moment, Needs, Refusal,
+};
+
+/// Capacities behind one lock and one bounded line. It admits a call to all of them or to none.
+///
+/// Clones share everything. A layer's gate is its handle: read its state, change its limits, or
+/// take permits from it with no tower service at all.
+#[derive(Clone)]
+pub struct Gate(Arc<Shared>);
+
+struct Shared {
+    state: Mutex<State>,
+    clock: TimeSource,
+    needs: Needs,
+    key_by: KeyBy,
+    listeners: Listeners,
+    /// The line's places, where producers wait for one.
+    places: Option<Arc<Semaphore>>,
+}
+
+/// Which capacities of a gate are meant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Share {
+    /// Those that all calls share.
+    Global,
+    /// Those of every key, present and future.
+    PerKey,
+}
+
+/// A gate's counts at one moment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GateState {
+    /// Calls in the line.
+    pub waiting: usize,
+    /// Permits that are held. A layer with only request quotas holds none, having no need to.
+    pub in_flight: usize,
+    /// Keys in the table.
+    pub keys: usize,
+}
+
+/// Work that must wait until the lock is released, because it runs other people's code.
+#[derive(Default)]
+struct Afterwards {
+    wake: SmallVec<[Waker; 2]>,
+    arm: Vec<timers::Order>,
+}
+
+impl Gate {
+    /// Starts a gate with no capacities.
+    pub fn builder() -> GateBuilder {
+        GateBuilder::default()
+    }
+
+    /// Takes a permit if there is room now and nobody is ahead. It never waits.
+    pub fn try_acquire(&self, call: impl Into<Call>) -> Result<Permit, Error> {
+        let call = call.into();
+        let admitted = self.locked(|state, moment, _| state.try_admit(moment, &call));
+        match admitted {
+            Ok(pass) => Ok(Permit::new(self.clone(), pass)),
+            Err(refusal) => Err(self.refused(call.key, refusal)),
+        }
+    }
+
+    /// Waits in line for a permit. The place is taken now, and dropping the future gives it up.
+    pub fn acquire(&self, call: impl Into<Call>) -> Acquire {
+        match self.enter(call.into(), AttemptScope::default(), None, true) {
+            Entry::Admitted(permit) => Acquire::ready(Ok(permit)),
+            Entry::Refused(error) => Acquire::ready(Err(error)),
+            Entry::Waiting(acquire) => acquire,
+        }
+    }
+
+    /// How many calls wait and run.
+    pub fn state(&self) -> GateState {
+        self.0.state.lock().counts()
+    }
+
+    /// Refuses all who wait and all who come later. Calls in flight go on to their end.
+    pub fn close(&self) {
+        self.locked(|state, _, afterwards| state.close(afterwards));
+        if let Some(places) = &self.0.places {
+            places.close();
+        }
+    }
+
+    /// Changes every capacity of type `C` in `share`, with effect on those already waiting.
+    ///
+    /// `change` runs under the gate's lock, so it must not use the gate.
+    pub fn update<C: Capacity>(
+        &self,
+        share: Share,
+        mut change: impl FnMut(&mut C, &mut Moment<'_>),
+    ) {
+        self.locked(|state, moment, _| {
+            state.update(share, moment, &mut |capacity, moment| {
+                if let Some(capacity) = (capacity as &mut dyn Any).downcast_mut() {
+                    change(capacity, moment);
+                }
+            });
+        });
+    }
+
+    /// Visits each capacity of type `C` that a call with this key would meet: the global ones,
+    /// then the key's. A key that is not in the table shows as new.
+    ///
+    /// `visit` runs under the gate's lock, so it must not use the gate.
+    pub fn inspect<C: Capacity>(&self, key: Key, mut visit: impl FnMut(&mut C, &mut Moment<'_>)) {
+        self.locked(|state, moment, _| {
+            state.inspect(key, moment, &mut |capacity, moment| {
+                if let Some(capacity) = (capacity as &mut dyn Any).downcast_mut() {
+                    visit(capacity, moment);
+                }
+            });
+        });
+    }
+
+    /// The keys in the table.
+    pub fn keys(&self) -> Vec<Key> {
+        self.0.state.lock().keys()
+    }
+
+    #[inline]
+    pub(crate) fn key_by(&self) -> KeyBy {
+        self.0.key_by
+    }
+
+    pub(crate) fn places(&self) -> Option<Arc<Semaphore>> {
+        self.0.places.clone()
+    }
+
+    fn refused(&self, key: Key, refusal: Refusal) -> Error {
+        self.0.listeners.emit(&Event::Refused { key, refusal });
+        refusal.into()
+    }
+
+    /// Makes one change to the state, and then serves the line.
+    #[inline]
+    fn locked<T>(
+        &self,
+        change: impl FnOnce(&mut State, &mut Moment<'_>, &mut Afterwards) -> T,
+    ) -> T {
+        let mut moment = Moment::new(&self.0.clock, None);
+        let mut afterwards = Afterwards::default();
+        let mut state = self.0.state.lock();
+        let result = change(&mut state, &mut moment, &mut afterwards);
+        if state.has_line() {
+            state.serve(&mut moment, &mut afterwards);
+        }
+        drop(state);
+        if !(moment.events.is_empty() && afterwards.wake.is_empty() && afterwards.arm.is_empty()) {
+            self.carry_out(moment.events, afterwards);
+        }
+        result
+    }
+
+    #[cold]
+    fn carry_out(&self, events: Vec<Event<'static>>, afterwards: Afterwards) {
+        afterwards.wake.into_iter().for_each(Waker::wake);
+        afterwards.arm.into_iter().for_each(|order| order.start(self));
+        events.iter().for_each(|event| self.0.listeners.emit(event));
+    }
+}
+
+impl fmt::Debug for Gate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Gate").field(&self.state()).finish()
+    }
+}

@@ -1,0 +1,96 @@
+use std::hash::{BuildHasher, Hash};
+use std::ops::BitOr;
+use std::sync::LazyLock;
+
+use foldhash::quality::RandomState;
+
+static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
+
+/// Names whoever a limit applies to.
+///
+/// It is a 64-bit hash under a secret drawn at start-up, so a credential is never kept, a key
+/// takes the same room whatever its length, and it means nothing in another process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Key(u64);
+
+impl Key {
+    /// The key of calls that have no other.
+    pub const NONE: Self = Self(0);
+
+    /// The key for a value. A `str` and a `String` with the same text give the same key.
+    pub fn of(value: impl Hash) -> Self {
+        Self(HASHER.hash_one(value))
+    }
+
+    /// The key for this one and `other` together. [`Key::NONE`] adds nothing.
+    #[must_use]
+    pub fn and(self, other: Key) -> Self {
+        match (self, other) {
+            (Self::NONE, key) | (key, Self::NONE) => key,
+            both => Self::of(both),
+        }
+    }
+}
+
+/// The parts of a request that make its [`Key`]. Combine them with `|`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct KeyBy(u8);
+
+impl KeyBy {
+    /// All calls have one key.
+    pub const NOTHING: Self = Self(0);
+    /// On whose behalf the call is made.
+    pub const TENANT: Self = Self(1);
+    /// The API key or token that the call carries.
+    pub const CREDENTIAL: Self = Self(2);
+    /// The model that the call asks for.
+    pub const MODEL: Self = Self(4);
+    /// The host and port that the call goes to.
+    pub const HOST: Self = Self(8);
+    /// What providers count by: host, credential and model.
+    pub const UPSTREAM: Self = Self(Self::HOST.0 | Self::CREDENTIAL.0 | Self::MODEL.0);
+
+    /// Whether all of `parts` are among these.
+    #[inline]
+    pub const fn contains(self, parts: Self) -> bool {
+        self.0 & parts.0 == parts.0
+    }
+}
+
+impl BitOr for KeyBy {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// How a gate tells keys apart, and how many it keeps.
+///
+/// When the table is full, a key whose limits are back at rest makes room. If none is found, the
+/// new key is refused with [`Reason::TooManyKeys`](crate::Reason::TooManyKeys): forgetting a
+/// spent key would give it a fresh allowance.
+#[derive(Clone, Copy, Debug)]
+pub struct Keys {
+    pub(crate) by: KeyBy,
+    pub(crate) max: usize,
+}
+
+impl Keys {
+    /// Up to 100,000 keys, made from these parts of a request.
+    pub const fn by(by: KeyBy) -> Self {
+        Self { by, max: 100_000 }
+    }
+
+    /// Keeps at most this many keys, and at least one.
+    #[must_use]
+    pub fn max(self, max: usize) -> Self {
+        Self { max: max.max(1), ..self }
+    }
+}
+
+impl From<KeyBy> for Keys {
+    fn from(by: KeyBy) -> Self {
+        Self::by(by)
+    }
+}

@@ -1,0 +1,78 @@
+use std::cell::Cell;
+
+use crate::Deadline;
+
+/// What a retry layer tells the gates beneath it about the attempt that it is polling.
+///
+/// It travels in a thread-local for the length of one call or poll, because writing a request
+/// extension would allocate on every call. It does not cross a `Buffer` or a spawned task.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct AttemptScope {
+    /// The deadline over all attempts.
+    pub deadline: Option<Deadline>,
+    /// The call has been sent before, so it is no newcomer to a line.
+    pub is_retry: bool,
+}
+
+/// What the gates tell the retry layer in return.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct AttemptReport {
+    /// The attempt is in a line, so it has not been sent.
+    pub waiting: bool,
+    /// The attempt was throttled, and a gate will pace the next.
+    pub paced: bool,
+}
+
+thread_local! {
+    static SCOPE: Cell<AttemptScope> = const { Cell::new(AttemptScope { deadline: None, is_retry: false }) };
+    static REPORT: Cell<AttemptReport> = const { Cell::new(AttemptReport { waiting: false, paced: false }) };
+    static TIMED_OUT: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Puts the outer values back, also when the inner service panics.
+struct Restore<F: FnMut()>(F);
+
+impl<F: FnMut()> Drop for Restore<F> {
+    #[inline]
+    fn drop(&mut self) {
+        (self.0)();
+    }
+}
+
+impl AttemptScope {
+    /// Runs a call or poll of the inner service within this scope.
+    #[inline]
+    pub fn enter<T>(self, inner: impl FnOnce() -> T) -> (T, AttemptReport) {
+        let (scope, report) = (SCOPE.replace(self), REPORT.take());
+        let _restore = Restore(|| {
+            SCOPE.set(scope);
+            REPORT.set(report);
+        });
+        (inner(), REPORT.get())
+    }
+
+    /// Runs `drop_attempt`, so that permits dropped in it count as upstream failures and not
+    /// as a caller's change of mind.
+    pub fn time_out(drop_attempt: impl FnOnce()) {
+        let outer = TIMED_OUT.replace(true);
+        let _restore = Restore(|| TIMED_OUT.set(outer));
+        drop_attempt();
+    }
+
+    #[inline]
+    pub(crate) fn current() -> Self {
+        SCOPE.get()
+    }
+
+    #[inline]
+    pub(crate) fn is_timing_out() -> bool {
+        TIMED_OUT.get()
+    }
+
+    pub(crate) fn report(change: impl FnOnce(&mut AttemptReport)) {
+        let mut report = REPORT.get();
+        change(&mut report);
+        REPORT.set(report);
+    }
+}

@@ -1,0 +1,450 @@
+//! Our projection of one budget.
+//!
+//! A reading is seconds old when it comes, so it is applied at the moment its call was sent, and
+//! the ledger is replayed from there to the present.
+
+use std::time::Duration;
+
+use tower_leeway_core::{Refill, Unit};
+
+use crate::filter::{Filter, Stretch};
+use crate::ledger::{Amounts, Ledger, Position, Seconds, duration};
+use crate::schedule::{Sample, Schedule};
+
+/// The reserve covers this many standard deviations of the projection.
+const SAFETY: f64 = 2.5;
+const LARGEST_RESERVE: f64 = 0.3;
+/// Calls sent this close together may reach the provider in either order.
+const REORDERING: Seconds = 0.04;
+/// However much others take, we keep this share of the refill, and so keep getting readings.
+const LEAST_SHARE: f64 = 0.05;
+/// How long to hold back when a budget is spent and nothing says for how long.
+const DEFAULT_PAUSE: Seconds = 1.0;
+
+/// What has been learned of one budget.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct BudgetState {
+    /// The provider's name for it.
+    pub name: String,
+    /// What it counts.
+    pub unit: Unit,
+    /// Its size: as stated, or else the most ever seen.
+    pub limit: f64,
+    /// What is thought to be left now.
+    pub level: f64,
+    /// How it comes back.
+    pub refill: Refill,
+    /// How long a whole refill, or a window, takes.
+    pub period: Duration,
+    /// How much others are thought to take from it each second.
+    pub used_by_others: f64,
+}
+
+/// What the learner knows about the key's calls in general.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Traffic {
+    pub(crate) in_flight: u64,
+    /// Moving averages of what a call amounts to.
+    pub(crate) on_sending: Amounts,
+    pub(crate) on_ending: Amounts,
+}
+
+/// Whether a new window can be counted on to bring the whole limit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Openings {
+    Untried,
+    Whole,
+    /// As with a sliding window, whose reset is only when more comes.
+    Partial,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Tracker {
+    pub(crate) name: String,
+    unit: Unit,
+    limit: f64,
+    limit_is_stated: bool,
+    step: f64,
+    schedule: Schedule,
+    filter: Filter,
+    /// The filter has taken in the ledger before this entry, and stands at this time.
+    anchor: (Position, Seconds),
+    /// The projection, as of `level_at`.
+    level: f64,
+    level_at: Seconds,
+    /// What we have spent since the anchor, which no reading confirms.
+    unconfirmed: f64,
+    last_sent: Seconds,
+    last_read: Seconds,
+    /// The reserve is `fixed + per_unconfirmed * unconfirmed + per_second * the anchor's age`.
+    reserve: [f64; 3],
+    /// What each call in flight is expected to be charged when it ends.
+    owed_per_call: f64,
+    /// Extra reserve from refusals, which fades.
+    caution: f64,
+    openings: Openings,
+    /// When a window opened that no reading has confirmed yet.
+    opened_at: Option<Seconds>,
+    /// The lowest reading in this window.
+    lowest: f64,
+}
+
+impl Tracker {
+    pub(crate) fn new(
+        name: String,
+        unit: Unit,
+        usual: Refill,
+        sample: &Sample,
+        position: Position,
+    ) -> Self {
+        let mut schedule = Schedule::new(sample, usual);
+        schedule.observe(sample);
+        let limit = sample.limit.unwrap_or(sample.remaining + 1.0);
+        let unpriced_call =
+            (limit - sample.remaining).min(limit / 50.0).min(4_000.0).max(limit / 2_000.0).max(1.0);
+        let mut tracker = Self {
+            name,
+            unit,
+            limit,
+            limit_is_stated: sample.limit.is_some(),
+            step: sample.step,
+            schedule,
+            filter: Filter::new(unit, unpriced_call, 0.0),
+            anchor: (position + 1, sample.span.sent),
+            level: 0.0,
+            level_at: 0.0,
+            unconfirmed: 0.0,
+            last_sent: sample.span.sent,
+            last_read: sample.span.answered,
+            reserve: [0.0; 3],
+            owed_per_call: 0.0,
+            caution: 0.0,
+            openings: Openings::Untried,
+            opened_at: None,
+            lowest: sample.remaining,
+        };
+        tracker.filter.set_level(sample.remaining, sample.step.powi(2) / 12.0);
+        tracker.filter.forget_foreign(tracker.foreign_doubt());
+        tracker
+    }
+
+    /// A guessed refill may be far off, and the error shows as others' use.
+    fn foreign_doubt(&self) -> f64 {
+        self.usual_rate() * if self.schedule.is_guess { 1.0 } else { 0.2 }
+    }
+
+    fn is_windowed(&self) -> bool {
+        self.schedule.refill == Refill::Windowed
+    }
+
+    fn usual_rate(&self) -> f64 {
+        self.limit / self.schedule.period
+    }
+
+    /// The level's change in a second, apart from our calls, as the filter has it.
+    fn drift(&self) -> f64 {
+        (if self.is_windowed() { 0.0 } else { self.usual_rate() }) - self.filter.foreign().0
+    }
+
+    /// The same, as far as it is safe to count on.
+    fn safe_drift(&self) -> f64 {
+        let (drift, rate) = (self.drift(), self.usual_rate());
+        match self.schedule.refill {
+            Refill::Windowed => (drift + 2.0 * self.filter.foreign().1).min(0.0),
+            Refill::Continuous if self.schedule.is_guess => drift.max(LEAST_SHARE * rate),
+            Refill::Continuous => drift.min(rate).max(LEAST_SHARE * rate),
+        }
+    }
+
+    fn replay(&self, ledger: &Ledger, to: Position, drift: f64) -> (Stretch, Seconds) {
+        let mut stretch = Stretch { level: self.filter.level(), ..Stretch::default() };
+        let mut time = self.anchor.1;
+        for entry in ledger.between(self.anchor.0, to) {
+            let elapsed = (entry.at - time).max(0.0);
+            (time, stretch.time) = (time + elapsed, stretch.time + elapsed);
+            stretch.level += drift * elapsed;
+            if stretch.level > self.limit {
+                stretch = Stretch { level: self.limit, was_full: true, ..Stretch::default() };
+            }
+            stretch.level -= self.filter.price(&entry.amounts);
+            stretch.amounts.iter_mut().zip(entry.amounts).for_each(|(sum, amount)| *sum += amount);
+        }
+        (stretch, time)
+    }
+
+    /// Brings the projection and the reserve up to date with the filter.
+    pub(crate) fn project(&mut self, ledger: &Ledger, traffic: &Traffic) {
+        let (stretch, time) = self.replay(ledger, ledger.end(), self.safe_drift());
+        (self.level, self.level_at) = (stretch.level, time);
+        self.unconfirmed = self.filter.price(&stretch.amounts).max(0.0);
+        self.owed_per_call = self.filter.price(&traffic.on_ending).max(0.0);
+
+        let (rate, (foreign, foreign_deviation)) = (self.usual_rate(), self.filter.foreign());
+        let call = self.filter.price(&traffic.on_sending).max(1e-9);
+        let price_doubt = (self.filter.price_deviation(&traffic.on_sending) / call).min(1.0);
+        // Others may react to the same readings as we do, and reach for the same room.
+        let crowd = ((foreign - foreign_deviation) / rate).clamp(0.0, 1.0);
+        let jitter = if self.is_windowed() { 0.0 } else { rate * 3.0 * REORDERING };
+        let rounding = if self.step > 1.0 { self.step / 2.0 } else { 0.0 };
+        self.reserve = [
+            jitter
+                + rounding
+                + self.caution
+                + SAFETY * self.filter.level_deviation()
+                + crowd * rate * 0.5,
+            SAFETY * price_doubt + 4.0 * crowd * crowd,
+            (SAFETY * foreign_deviation).min(rate) * if self.is_windowed() { crowd } else { 1.0 },
+        ];
+    }
+
+    fn level(&self, now: Seconds) -> f64 {
+        (self.level + self.safe_drift() * (now - self.level_at).max(0.0)).min(self.limit)
+    }
+
+    pub(crate) fn price(&self, amounts: &Amounts) -> f64 {
+        self.filter.price(amounts).max(0.0)
+    }
+
+    pub(crate) fn record(&mut self, now: Seconds, amounts: &Amounts, is_send: bool) {
+        let price = self.filter.price(amounts);
+        (self.level, self.level_at) = (self.level(now) - price, now);
+        self.unconfirmed = (self.unconfirmed + price).max(0.0);
+        if is_send {
+            self.last_sent = now;
+        }
+    }
+
+    /// Undoes the charge for a call that the provider did not count.
+    pub(crate) fn void(&mut self, position: Position, amounts: &Amounts) {
+        if position >= self.anchor.0 {
+            self.record(self.level_at, &amounts.map(|amount| -amount), false);
+        }
+    }
+
+    /// Takes in the ledger up to `position` with no reading, as when readings stop coming.
+    pub(crate) fn coast(&mut self, ledger: &Ledger, position: Position, traffic: &Traffic) {
+        if position > self.anchor.0 {
+            let (stretch, time) = self.replay(ledger, position, self.safe_drift());
+            self.filter.coast(&stretch);
+            self.anchor = (position, time);
+            self.project(ledger, traffic);
+        }
+    }
+
+    pub(crate) fn anchor(&self) -> (Position, Seconds) {
+        self.anchor
+    }
+
+    pub(crate) fn last_read(&self) -> Seconds {
+        self.last_read
+    }
+
+    /// When the window ends. With no reading of it, it is taken to be as long as those before.
+    fn window_end(&self) -> Seconds {
+        let unread =
+            || self.opened_at.unwrap_or(self.anchor.1) + self.schedule.period + DEFAULT_PAUSE;
+        self.schedule.window_end().unwrap_or_else(unread)
+    }
+
+    /// Starts a new window if the last has ended.
+    pub(crate) fn advance(&mut self, now: Seconds, ledger: &Ledger, traffic: &Traffic) {
+        if self.is_windowed() && now >= self.window_end() {
+            let start = self.window_end();
+            self.schedule.close_window();
+            self.filter.set_level(self.limit, 0.0);
+            // Others may have been at it for a while, but not for as long as we were idle.
+            self.anchor = (ledger.first_since(start), start.max(now - 1.0));
+            (self.opened_at, self.lowest) = (Some(now), f64::INFINITY);
+            self.project(ledger, traffic);
+        }
+    }
+
+    /// Learns from the reading that came with the call at `position`.
+    pub(crate) fn read(
+        &mut self,
+        sample: &Sample,
+        position: Position,
+        throttled: bool,
+        ledger: &Ledger,
+        traffic: &Traffic,
+    ) {
+        self.last_read = sample.span.answered;
+        let is_this_window = self.opened_at.is_none_or(|opened| sample.span.sent >= opened);
+        if is_this_window && sample.span.sent >= self.window_start() {
+            self.lowest = self.lowest.min(sample.remaining);
+        }
+        // Each reading costs a replay, so one that adds little to the last is passed over.
+        let least_gain = if throttled { 0 } else { (ledger.end() - position) / 16 };
+        if position < self.anchor.0 + least_gain {
+            return;
+        }
+
+        let (old_rate, old_refill, was_guess) =
+            (self.usual_rate(), self.schedule.refill, self.schedule.is_guess);
+        self.limit = sample.limit.unwrap_or(self.limit.max(sample.remaining + 1.0));
+        self.limit_is_stated |= sample.limit.is_some();
+        self.step = self.step.min(sample.step);
+        self.schedule.observe(sample);
+        let rate_changed = !self.is_windowed()
+            && self.limit_is_stated
+            && (self.usual_rate() / old_rate).ln().abs() > 0.2;
+        if rate_changed || old_refill != self.schedule.refill || was_guess != self.schedule.is_guess
+        {
+            self.filter.forget_foreign(self.foreign_doubt());
+        }
+        if self.opened_at.take().is_some() && self.limit_is_stated {
+            let expected = self.replay(ledger, position + 1, 0.0).0.level;
+            self.openings = if sample.remaining >= expected / 2.0 && !throttled {
+                Openings::Whole
+            } else {
+                Openings::Partial
+            };
+        }
+
+        let (stretch, time) = self.replay(ledger, position + 1, self.drift());
+        let call = self.price(&traffic.on_sending);
+        let neighbours = (ledger.sent_between(time - REORDERING, time + REORDERING) - 1.0).max(0.0);
+        let arrival = if self.is_windowed() { 0.0 } else { self.usual_rate() * REORDERING / 2.0 };
+        let noise = self.step.powi(2) / 12.0 + (neighbours * call / 3.0).powi(2) + arrival.powi(2);
+        let elapsed = time - self.anchor.1;
+        self.filter.observe(&stretch, elapsed, self.usual_rate(), sample.remaining, noise);
+        if throttled && sample.remaining < self.filter.level() {
+            self.filter.set_level(sample.remaining, noise);
+        }
+        self.caution *= (-elapsed / 30.0).exp();
+        if throttled && !self.is_windowed() && self.is_short_of(call, sample.remaining) {
+            self.caution += call;
+        }
+        self.anchor = (position + 1, time);
+        self.project(ledger, traffic);
+    }
+
+    fn window_start(&self) -> Seconds {
+        if self.is_windowed() {
+            self.window_end() - self.schedule.period - self.schedule.period.min(1.0) / 2.0
+        } else {
+            0.0
+        }
+    }
+
+    /// Whether this much left could be why a call of this price was refused.
+    pub(crate) fn is_short_of(&self, price: f64, remaining: f64) -> bool {
+        remaining
+            < if self.unit == Unit::Requests {
+                price.max(1.0) + 1.0
+            } else {
+                2.0 * price + self.step
+            }
+    }
+
+    /// When calls with these amounts fit, or `None` if only an answer can tell.
+    pub(crate) fn fits_at(
+        &self,
+        now: Seconds,
+        amounts: &Amounts,
+        calls: u64,
+        traffic: &Traffic,
+    ) -> Option<Seconds> {
+        let price = self.price(amounts);
+        let [fixed, per_unconfirmed, per_second] = self.reserve;
+        let age = (self.last_sent - self.anchor.1).max(0.0);
+        let reserve = (fixed + per_second * age).min(LARGEST_RESERVE * self.limit)
+            + per_unconfirmed * self.unconfirmed;
+        let needed = price + reserve + self.owed_per_call * traffic.in_flight as f64;
+        if self.is_windowed() {
+            return self.fits_in_window_at(now, price, needed, calls, traffic);
+        }
+        // Our price is an estimate, so a call that seems too large is tried on a full budget.
+        let needed = if calls == 1 && (traffic.in_flight == 0 || price > self.limit) {
+            needed.min(self.limit)
+        } else {
+            needed
+        };
+        let refilled = now + (needed - self.level(now)) / self.safe_drift();
+        let knows_nothing =
+            self.schedule.is_guess && !self.limit_is_stated && traffic.in_flight == 0 && calls == 1;
+        Some(if knows_nothing {
+            refilled.min(self.last_read.max(self.last_sent) + DEFAULT_PAUSE)
+        } else {
+            refilled
+        })
+    }
+
+    fn fits_in_window_at(
+        &self,
+        now: Seconds,
+        price: f64,
+        needed: f64,
+        calls: u64,
+        traffic: &Traffic,
+    ) -> Option<Seconds> {
+        if let Some(opened) = self.opened_at {
+            let is_first = self.last_sent < opened && calls == 1;
+            match self.openings {
+                _ if is_first
+                    || (traffic.in_flight == 0
+                        && calls == 1
+                        && self.openings != Openings::Whole) =>
+                {
+                    return Some(now);
+                }
+                Openings::Whole => {}
+                // A refusal of the first call would have come by then.
+                Openings::Untried if now >= opened + (self.schedule.period / 50.0).max(0.25) => {}
+                Openings::Untried => return Some(opened + (self.schedule.period / 50.0).max(0.25)),
+                Openings::Partial => return None,
+            }
+        }
+        // What is left over at a window's end is lost, so spend what is surely there.
+        let in_flight = self.price(&traffic.on_sending) * traffic.in_flight as f64;
+        let margin = if self.unit == Unit::Requests { 1.0 } else { 1.3 };
+        let is_sure = self.lowest.is_finite()
+            && self.safe_drift() == 0.0
+            && self.lowest + 0.5 >= (in_flight + price) * margin;
+        Some(if is_sure || self.level(now) + 0.5 >= needed { now } else { self.window_end() })
+    }
+
+    /// A time before which calls with these amounts surely cannot all have gone.
+    pub(crate) fn earliest(&self, now: Seconds, amounts: &Amounts) -> Seconds {
+        let shortfall = 0.8 * self.price(amounts) - self.level(now) - self.unconfirmed;
+        match self.schedule.refill {
+            Refill::Windowed if self.lowest == 0.0 => self.window_end(),
+            Refill::Continuous if !self.schedule.is_guess => now + shortfall / self.usual_rate(),
+            _ => now,
+        }
+    }
+
+    /// The calls a second that surely waste none of this budget.
+    pub(crate) fn sustainable_rate(&self, now: Seconds, traffic: &Traffic) -> f64 {
+        let rate = match self.schedule.refill {
+            Refill::Continuous => self.safe_drift(),
+            Refill::Windowed => 2.0 * self.limit / (self.window_end() - now).max(0.1),
+        };
+        rate / (self.price(&traffic.on_sending) + self.owed_per_call).max(1e-9)
+    }
+
+    pub(crate) fn is_full(&self, now: Seconds) -> bool {
+        if self.is_windowed() {
+            now >= self.window_end()
+        } else {
+            now >= self.last_sent + self.schedule.period || self.level(now) >= self.limit
+        }
+    }
+
+    pub(crate) fn quota(&self) -> (u64, Duration) {
+        (self.limit as u64, duration(self.schedule.period))
+    }
+
+    pub(crate) fn state(&self, now: Seconds) -> BudgetState {
+        BudgetState {
+            name: self.name.clone(),
+            unit: self.unit,
+            limit: self.limit,
+            level: self.level(now).max(0.0),
+            refill: self.schedule.refill,
+            period: duration(self.schedule.period),
+            used_by_others: self.filter.foreign().0.max(0.0),
+        }
+    }
+}

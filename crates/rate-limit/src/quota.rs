@@ -1,0 +1,97 @@
+use std::time::Duration;
+
+use tower_leeway_core::Unit;
+
+/// So much in so long. It counts requests in a token bucket unless told otherwise.
+///
+/// A limit of zero admits nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Quota {
+    pub(crate) limit: u64,
+    pub(crate) period: Duration,
+    pub(crate) unit: Unit,
+    pub(crate) shape: Shape,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Shape {
+    Bucket { burst: u64 },
+    SlidingWindow,
+}
+
+impl Quota {
+    /// `limit` in each `period`, which is kept between a nanosecond and a hundred years.
+    pub fn new(limit: u64, period: Duration) -> Self {
+        let period = period.clamp(Duration::from_nanos(1), Duration::from_secs(100 * 365 * 86_400));
+        Self { limit, period, unit: Unit::Requests, shape: Shape::Bucket { burst: limit } }
+    }
+
+    /// `limit` a second.
+    pub fn per_second(limit: u64) -> Self {
+        Self::new(limit, Duration::from_secs(1))
+    }
+
+    /// `limit` a minute.
+    pub fn per_minute(limit: u64) -> Self {
+        Self::new(limit, Duration::from_secs(60))
+    }
+
+    /// `limit` an hour.
+    pub fn per_hour(limit: u64) -> Self {
+        Self::new(limit, Duration::from_secs(3_600))
+    }
+
+    /// `limit` a day.
+    pub fn per_day(limit: u64) -> Self {
+        Self::new(limit, Duration::from_secs(86_400))
+    }
+
+    /// Counts tokens, input and output together.
+    #[must_use]
+    pub fn tokens(self) -> Self {
+        self.counting(Unit::Tokens)
+    }
+
+    /// Counts in this unit.
+    #[must_use]
+    pub fn counting(self, unit: Unit) -> Self {
+        Self { unit, ..self }
+    }
+
+    /// Makes it a token bucket that holds `burst`, where the default is the whole limit.
+    /// A burst of one paces calls evenly.
+    #[must_use]
+    pub fn burst(self, burst: u64) -> Self {
+        Self { shape: Shape::Bucket { burst }, ..self }
+    }
+
+    /// Makes it an exact sliding window: no span as long as the period ever holds more than the
+    /// limit. A bucket can admit its burst and then a period's refill within one period.
+    #[must_use]
+    pub fn sliding_window(self) -> Self {
+        Self { shape: Shape::SlidingWindow, ..self }
+    }
+
+    /// How much it allows in a period.
+    pub fn limit(&self) -> u64 {
+        self.limit
+    }
+
+    /// Its period.
+    pub fn period(&self) -> Duration {
+        self.period
+    }
+
+    /// What it counts.
+    pub fn unit(&self) -> Unit {
+        self.unit
+    }
+
+    /// The most that can be taken at once.
+    pub(crate) fn size(&self) -> u64 {
+        match self.shape {
+            Shape::Bucket { burst } if self.limit > 0 => burst,
+            _ => self.limit,
+        }
+    }
+}
