@@ -30,8 +30,9 @@ pub struct SlotsState {
 }
 
 impl Slots {
+    /// Where it stands.
     #[inline]
-    pub(crate) fn state(&self) -> SlotsState {
+    pub fn state(&self) -> SlotsState {
         let limit = match &self.limit {
             Limit::Fixed(limit) => *limit,
             Limit::Adaptive(search) => search.limit(),
@@ -97,7 +98,7 @@ impl Capacity for Slots {
 
     fn finished(&mut self, moment: &mut Moment<'_>, call: &Admission, ending: &Ending) {
         if let Limit::Adaptive(search) = &mut self.limit
-            && !ending.answered
+            && ending.answer.is_none()
         {
             search.answered(moment.now(), call, ending.verdict, self.in_use);
         }

@@ -239,6 +239,8 @@ impl Deadline {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Repeat {
+    /// It cannot be sent again at all, as when its body is a stream that is not recorded.
+    Never,
     /// It could take effect twice, so it is repeated only when it surely did not run.
     #[default]
     Unsafe,

@@ -131,8 +131,8 @@ pub struct Ending {
     pub verdict: Option<Verdict>,
     /// The tokens that it really used, if the response said.
     pub usage: Option<Usage>,
-    /// An answer, or an error in its place, was reported before this.
-    pub answered: bool,
+    /// The verdict on its answer, if one was reported before this.
+    pub answer: Option<Verdict>,
     /// It was never made, and its whole cost is given back.
     pub refunded: bool,
 }

@@ -145,6 +145,16 @@ impl Learner {
         }
     }
 
+    fn refused_without_reason(&mut self, now: Seconds, call: &Admission, wait: Option<Seconds>) {
+        if let Some(entry) =
+            self.ledger.find(call.serial).and_then(|position| self.ledger.get(position))
+        {
+            let sent_lately = self.ledger.sent_between(entry.at - 1.0, entry.at);
+            self.pacer
+                .refused(now, &Refused { sent_at: entry.at, sent: entry.sent, sent_lately, wait });
+        }
+    }
+
     /// Takes in one budget's reading, and says whether it shows too little left for the call.
     fn read(
         &mut self,
@@ -291,13 +301,7 @@ impl Capacity for Learner {
         }
 
         if (throttled && !is_explained) || (turned_away && self.budgets.is_empty()) {
-            if let Some(entry) = position.and_then(|position| self.ledger.get(position)) {
-                let sent_lately = self.ledger.sent_between(span.sent - 1.0, span.sent);
-                self.pacer.refused(
-                    now,
-                    &Refused { sent_at: span.sent, sent: entry.sent, sent_lately, wait },
-                );
-            }
+            self.refused_without_reason(now, call, wait);
         } else if verdict.is_unprocessed() {
             self.pacer.refused_elsewhere();
         } else if matches!(verdict, Verdict::Success | Verdict::CallerFault | Verdict::TooLarge) {
@@ -312,10 +316,21 @@ impl Capacity for Learner {
 
     fn finished(&mut self, moment: &mut Moment<'_>, call: &Admission, ending: &Ending) {
         self.traffic.in_flight = self.traffic.in_flight.saturating_sub(1);
+        let now = seconds(moment.now());
         if ending.refunded {
             self.void(call);
+        } else if (ending.answer, ending.verdict)
+            == (Some(Verdict::Success), Some(Verdict::Throttled))
+        {
+            // The refusal came as an event inside a 200 stream.
+            self.refused_without_reason(now, call, None);
         } else if let Some(usage) = ending.usage.filter(|_| !self.budgets.is_empty()) {
-            self.record(seconds(moment.now()), ledger::on_ending(call.cost, &usage), None);
+            self.record(now, ledger::on_ending(call.cost, &usage), None);
+        }
+        if self.traffic.in_flight == 0 {
+            let anchors = self.budgets.iter().map(|budget| budget.anchor().0);
+            self.ledger
+                .forget_before(anchors.fold(self.ledger.first_since(now - 1.0), Position::min));
         }
     }
 

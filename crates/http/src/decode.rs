@@ -62,7 +62,7 @@ impl<W: Write> fmt::Debug for Decoder<W> {
 }
 
 /// As much of a body as `start` decodes to, up to `most` bytes.
-pub(crate) fn decode_start(headers: &HeaderMap, start: &[u8], most: usize) -> Vec<u8> {
+pub fn decode_start(headers: &HeaderMap, start: &[u8], most: usize) -> Vec<u8> {
     let mut decoded =
         vec![0; if headers.contains_key(CONTENT_ENCODING) { most } else { start.len() }];
     let unused = Decoder::new(headers, &mut decoded[..]).map(|mut decoder| {

@@ -19,7 +19,7 @@ use tower_leeway_core::Outcome;
 
 pub use body::Body;
 #[cfg(feature = "compression")]
-pub use decode::Decoder;
+pub use decode::{Decoder, decode_start};
 pub use marks::{Model, ResponseExt, Settlement, Tenant};
 pub use peek::Peek;
 pub use tower_leeway_signals::{Answer, Dialect};

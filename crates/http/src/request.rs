@@ -64,7 +64,7 @@ impl<B> ReadRequest<Request<B>> for Http {
 
     fn repeat(&self, request: &Request<B>) -> Repeat {
         match request.extensions().get() {
-            Some(Repeat::Unsafe) => Repeat::Unsafe,
+            Some(&marked @ (Repeat::Never | Repeat::Unsafe)) => marked,
             _ if request.method().is_idempotent() => Repeat::Safe,
             _ if request.headers().contains_key(IDEMPOTENCY_KEY) => Repeat::Safe,
             marked => marked.copied().unwrap_or_default(),

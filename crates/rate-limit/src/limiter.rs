@@ -71,6 +71,21 @@ impl QuotaLimiter {
         }
     }
 
+    /// What `demand` takes. An output cap is only a ceiling, so one larger than the quota
+    /// reserves all of the quota and is not refused.
+    #[inline]
+    fn amount(&self, demand: &Demand) -> u64 {
+        let (amount, size) = (demand.amount(self.quota.unit), self.quota.size());
+        let is_cap_that_overflows =
+            amount > size && demand.calls() == 1 && amount - self.output_in(demand) < size;
+        if is_cap_that_overflows { size } else { amount }
+    }
+
+    fn output_in(&self, demand: &Demand) -> u64 {
+        let counts_output = matches!(self.quota.unit, Unit::Tokens | Unit::OutputTokens);
+        if counts_output { demand.amount(Unit::OutputTokens) } else { 0 }
+    }
+
     fn spent(&mut self, now: Time) -> u64 {
         match &mut self.meter {
             Meter::Bucket(bucket) => bucket.spent(now),
@@ -102,15 +117,14 @@ impl Capacity for QuotaLimiter {
 
     fn check(&mut self, moment: &mut Moment<'_>, demand: &Demand) -> Wait {
         let now = moment.now();
-        Wait::until(self.fits_at(now, demand.amount(self.quota.unit)), now)
+        Wait::until(self.fits_at(now, self.amount(demand)), now)
     }
 
     fn earliest(&mut self, moment: &mut Moment<'_>, demand: &Demand) -> Time {
-        let amount = demand.amount(self.quota.unit);
-        let counts_output = matches!(self.quota.unit, Unit::Tokens | Unit::OutputTokens);
+        let (amount, has_cap) = (self.amount(demand), self.output_in(demand) > 0);
         match &mut self.meter {
             // Most of an output cap usually comes back, so no forecast from it is sure.
-            _ if counts_output && demand.amount(Unit::OutputTokens) > 0 => Time::ZERO,
+            _ if has_cap => Time::ZERO,
             Meter::Window(window) if demand.calls() > 1 => {
                 window.all_fit_no_sooner_than(moment.now(), amount)
             }
@@ -120,7 +134,7 @@ impl Capacity for QuotaLimiter {
 
     fn standing(&mut self, moment: &mut Moment<'_>, cost: Cost) -> Standing {
         let Quota { limit, period, unit, .. } = self.quota;
-        let (cost, now) = (cost.amount(unit), moment.now());
+        let (cost, now) = (self.amount(&cost.into()), moment.now());
         if cost > self.quota.size() {
             return Standing::Hopeless(Refusal::new(Reason::TooLarge {
                 cost,
@@ -140,7 +154,7 @@ impl Capacity for QuotaLimiter {
             _ => moment.now(),
         };
         self.last_serial = call.serial;
-        self.take(time, call.cost.amount(self.quota.unit));
+        self.take(time, self.amount(&call.cost.into()));
     }
 
     fn finished(&mut self, moment: &mut Moment<'_>, call: &Admission, ending: &Ending) {
@@ -150,7 +164,7 @@ impl Capacity for QuotaLimiter {
             ending.usage.and_then(|usage| usage.amount(self.quota.unit))
         };
         let Some(used) = used else { return };
-        let charged = call.cost.amount(self.quota.unit);
+        let charged = self.amount(&call.cost.into());
         match &mut self.meter {
             // One absurd report must not put the quota in debt for longer than a refill.
             _ if used > charged => self.take(moment.now(), (used - charged).min(self.quota.size())),

@@ -88,7 +88,7 @@ impl Quota {
     }
 
     /// The most that can be taken at once.
-    pub(crate) fn size(&self) -> u64 {
+    pub fn size(&self) -> u64 {
         match self.shape {
             Shape::Bucket { burst } if self.limit > 0 => burst,
             _ => self.limit,

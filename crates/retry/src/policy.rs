@@ -44,7 +44,9 @@ impl Attempted {
     /// What the built-in policy decides.
     pub fn default_decision(&self) -> Decision {
         let harmless = match self.outcome.verdict {
-            Verdict::Failed(Failure::Errored) => self.repeat != Repeat::Unsafe,
+            Verdict::Failed(Failure::Errored) => {
+                matches!(self.repeat, Repeat::Stateless | Repeat::Safe)
+            }
             verdict => verdict.is_unprocessed() || self.repeat == Repeat::Safe,
         };
         let invited = self.outcome.should_retry == Some(true);
@@ -146,7 +148,11 @@ impl Tab {
     ) -> Option<Plan> {
         let Outcome { verdict, wait, .. } = attempted.outcome;
         let refused = verdict == Verdict::Refused;
-        let decision = (settings.policy)(attempted);
+        let decision = if attempted.repeat == Repeat::Never {
+            Decision::Stop
+        } else {
+            (settings.policy)(attempted)
+        };
         if let Some(outage) =
             settings.outage.as_ref().filter(|_| !refused && decision != Decision::Stop)
         {

@@ -57,7 +57,7 @@ impl Permit {
         let Some(Held { gate, pass, verdict }) = self.0.take() else { return };
         let timed_out =
             AttemptScope::is_timing_out().then_some(Verdict::Failed(Failure::MayHaveRun));
-        ending.answered = verdict.is_some();
+        ending.answer = verdict;
         ending.verdict = ending.verdict.or(timed_out).or(verdict);
         gate.locked(|state, moment, _| state.finished(moment, &pass, &ending));
         if gate.0.listeners.hear_every_call() {

@@ -1,0 +1,39 @@
+//! What the integration tests share.
+
+pub mod burst;
+pub mod upstream;
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use tokio::net::TcpListener;
+
+pub fn secs(seconds: f64) -> Duration {
+    Duration::from_secs_f64(seconds)
+}
+
+pub fn millis(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+/// Runs a future on a paused clock of its own.
+pub fn paused<T>(future: impl Future<Output = T>) -> T {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.enable_time().start_paused(true).build().unwrap().block_on(future)
+}
+
+pub async fn loopback() -> (TcpListener, SocketAddr) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    (listener, address)
+}
+
+/// Checks times in seconds, allowing for a timer that rounds up to the millisecond.
+#[track_caller]
+pub fn assert_times(actual: &[f64], expected: &[f64]) {
+    let is_close = |(actual, expected): (&f64, &f64)| (-1e-6..0.011).contains(&(actual - expected));
+    assert!(
+        actual.len() == expected.len() && actual.iter().zip(expected).all(is_close),
+        "{actual:?} is not {expected:?}"
+    );
+}

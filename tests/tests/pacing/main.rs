@@ -1,0 +1,5 @@
+//! Bursts against providers whose limits the preset is not told.
+
+mod limiters;
+mod paused;
+mod sockets;
