@@ -39,8 +39,11 @@ pub(crate) struct Filter {
     covariance: [Vector; TERMS],
     /// How unsure each price was at first.
     doubts: Amounts,
-    /// The variance by which readings keep missing the model, whatever the cause.
+    /// The variance by which the level keeps straying from the model, whatever the cause.
     unrest: f64,
+    /// The variance by which readings miss the level, as when they are taken late.
+    scatter: f64,
+    last_error: f64,
 }
 
 fn dot(a: &[f64], b: &[f64]) -> f64 {
@@ -76,8 +79,14 @@ impl Filter {
     pub(crate) fn new(unit: Unit, unpriced_call: f64, foreign_doubt: f64) -> Self {
         let prices = first_prices(unit, unpriced_call);
         let doubts = prices.map(|(_, doubt)| doubt);
-        let mut filter =
-            Self { estimate: [0.0; TERMS], covariance: [[0.0; TERMS]; TERMS], doubts, unrest: 0.0 };
+        let mut filter = Self {
+            estimate: [0.0; TERMS],
+            covariance: [[0.0; TERMS]; TERMS],
+            doubts,
+            unrest: 0.0,
+            scatter: 0.0,
+            last_error: 0.0,
+        };
         for (term, (price, doubt)) in (PRICES..).zip(prices) {
             (filter.estimate[term], filter.covariance[term][term]) = (price, doubt * doubt);
         }
@@ -142,6 +151,9 @@ impl Filter {
         self.covariance[FOREIGN][FOREIGN] += (FOREIGN_DRIFT * scale).powi(2) * elapsed.min(10.0);
         self.loosen_prices(1e-4 * elapsed.min(10.0));
 
+        self.unrest *= (-elapsed / 3.0).exp();
+        let noise = noise + self.scatter;
+
         let mut dependence = [0.0; TERMS];
         (dependence[LEVEL], dependence[FOREIGN]) = (f64::from(!stretch.was_full), -stretch.time);
         dependence[PRICES..]
@@ -158,6 +170,10 @@ impl Filter {
         let surprise =
             (error * error).min(if error > 0.0 { JUMP * JUMP * expected } else { f64::MAX });
         self.unrest = (self.unrest + 0.1 * (surprise - expected)).max(0.9 * self.unrest);
+        // An error that the next reading takes back was in the reading, not in the level.
+        let reversal = (-error * std::mem::replace(&mut self.last_error, error))
+            .clamp(-4.0 * expected, 4.0 * expected);
+        self.scatter = (0.98 * self.scatter + 0.15 * reversal).max(0.0);
         if is_jump {
             with_level[LEVEL] += error * error;
         }

@@ -5,8 +5,9 @@ use tower_leeway_core::{
     Reason, Refusal, Reset, Standing, Time, Unit, Verdict, Wait,
 };
 
+use crate::hidden::Refused;
 use crate::ledger::{self, Amounts, Ledger, Position, Seconds, duration, seconds, time};
-use crate::pacer::{Pacer, Refused};
+use crate::pacer::Pacer;
 use crate::schedule::{End, Sample, ServerClock, Span};
 use crate::tracker::{BudgetState, Tracker, Traffic};
 
@@ -99,10 +100,9 @@ impl Learner {
             .budgets
             .iter()
             .map(|budget| budget.fits_at(now, &amounts, demand.calls(), &self.traffic));
-        budgets.try_fold(
-            self.paused_until.max(self.pacer.fits_at(now, demand.calls())),
-            |latest, time| Some(latest.max(time?)),
-        )
+        budgets.try_fold(self.paused_until.max(self.pacer.fits_at(now, demand)), |latest, time| {
+            Some(latest.max(time?))
+        })
     }
 
     fn is_held_too_long(&self, now: Seconds, fits_at: Seconds) -> bool {
@@ -149,9 +149,19 @@ impl Learner {
         if let Some(entry) =
             self.ledger.find(call.serial).and_then(|position| self.ledger.get(position))
         {
+            let tokens = call.cost.amount(Unit::Tokens) as f64;
             let sent_lately = self.ledger.sent_between(entry.at - 1.0, entry.at);
-            self.pacer
-                .refused(now, &Refused { sent_at: entry.at, sent: entry.sent, sent_lately, wait });
+            self.pacer.refused(
+                now,
+                Refused {
+                    sent_at: entry.at,
+                    sent: entry.sent,
+                    sent_lately,
+                    wait,
+                    ..Refused::default()
+                },
+                tokens,
+            );
         }
     }
 
@@ -250,7 +260,7 @@ impl Capacity for Learner {
         }
         self.last_contact = now;
         self.traffic.in_flight += 1;
-        self.pacer.sent(now);
+        self.pacer.sent(now, &call.cost.into());
         self.record(now, ledger::on_sending(&call.cost.into()), Some(call.serial));
     }
 
@@ -309,7 +319,8 @@ impl Capacity for Learner {
             if self.pacer.is_widening() {
                 let rates =
                     self.budgets.iter().map(|budget| budget.sustainable_rate(now, &self.traffic));
-                self.pacer.set_floor(rates.reduce(f64::min).unwrap_or(0.0));
+                let is_proved = self.budgets.iter().any(Tracker::has_proved_windows);
+                self.pacer.set_floor(rates.reduce(f64::min).unwrap_or(0.0), is_proved);
             }
         }
     }

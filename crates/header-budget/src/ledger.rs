@@ -68,6 +68,12 @@ pub(crate) struct Entry {
     pub(crate) sent: u64,
 }
 
+impl Entry {
+    pub(crate) fn is_send(&self) -> bool {
+        self.amounts[..=Item::OutputCap as usize].iter().any(|amount| *amount > 0.0)
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Ledger {
     entries: VecDeque<Entry>,

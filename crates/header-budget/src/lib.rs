@@ -29,6 +29,7 @@
 //! Innermost, where its charge is closest to the real send, and beneath `RetryLayer`.
 
 mod filter;
+mod hidden;
 mod learner;
 mod ledger;
 mod pacer;

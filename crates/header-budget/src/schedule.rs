@@ -20,12 +20,16 @@ pub(crate) struct Span {
     pub(crate) answered: Seconds,
 }
 
-/// How far the provider's clock is ahead of ours, at least.
+/// How far the provider's clock is ahead of ours.
 ///
-/// `Date` is cut to seconds and stamped before we see it, so every response gives a lower
-/// bound, and the greatest is the best. It can make a reset late, but never early.
+/// `Date` is cut to seconds and stamped before we see it, so each response only gives bounds.
+/// The greatest lower bound can make a reset late, but never early. This machine's wall clock is
+/// better still, for as long as no response contradicts it.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct ServerClock(Option<Seconds>);
+pub(crate) struct ServerClock {
+    bounds: Option<(Seconds, Seconds)>,
+    by_wall_clock: Seconds,
+}
 
 fn since_epoch(time: SystemTime) -> Seconds {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64()
@@ -33,9 +37,20 @@ fn since_epoch(time: SystemTime) -> Seconds {
 
 impl ServerClock {
     pub(crate) fn observe(&mut self, date: Option<SystemTime>, span: Span) {
-        let date = since_epoch(date.unwrap_or_else(SystemTime::now));
-        let still_true = self.0.filter(|ahead| *ahead < date + 2.5 - span.sent);
-        self.0 = Some(still_true.unwrap_or(f64::MIN).max(date - span.answered));
+        let wall_clock = SystemTime::now();
+        self.by_wall_clock = since_epoch(wall_clock) - span.answered;
+        let date = since_epoch(date.unwrap_or(wall_clock));
+        let (least, most) = (date - span.answered, date + 1.0 - span.sent);
+        // A server may cache its `Date` for a second. More than that means a clock was set.
+        let known = self.bounds.filter(|(known_least, _)| *known_least < most + 1.5);
+        self.bounds =
+            Some(known.map_or((least, most), |known| (known.0.max(least), known.1.min(most))));
+    }
+
+    fn ahead(&self) -> Option<Seconds> {
+        let (least, most) = self.bounds?;
+        // A little is allowed for clocks that agree only nearly.
+        Some(if self.by_wall_clock <= most { least.max(self.by_wall_clock - 0.02) } else { least })
     }
 }
 
@@ -71,7 +86,7 @@ impl End {
                 }
             }
             Reset::At(time) => {
-                let latest = since_epoch(time) - clock.0?;
+                let latest = since_epoch(time) - clock.ahead()?;
                 let away = (latest - 2.0 - span.answered, latest + 1.0 - span.sent);
                 Self { earliest: latest - 2.0, likely: latest, latest, precision: 1.0, away }
             }

@@ -18,6 +18,8 @@ const LARGEST_RESERVE: f64 = 0.3;
 const REORDERING: Seconds = 0.04;
 /// However much others take, we keep this share of the refill, and so keep getting readings.
 const LEAST_SHARE: f64 = 0.05;
+/// While only the reserve is left, one call goes in the time that this many would.
+const SCOUT_EVERY: f64 = 8.0;
 /// How long to hold back when a budget is spent and nothing says for how long.
 const DEFAULT_PAUSE: Seconds = 1.0;
 
@@ -177,12 +179,16 @@ impl Tracker {
     pub(crate) fn project(&mut self, ledger: &Ledger, traffic: &Traffic) {
         let (stretch, time) = self.replay(ledger, ledger.end(), self.safe_drift());
         (self.level, self.level_at) = (stretch.level, time);
-        self.unconfirmed = self.filter.price(&stretch.amounts).max(0.0);
-        self.owed_per_call = self.filter.price(&traffic.on_ending).max(0.0);
+        self.owed_per_call = self.price(&traffic.on_ending);
+        let sends = ledger.between(self.anchor.0, ledger.end()).filter(|entry| entry.is_send());
+        self.unconfirmed = sends.map(|entry| self.price(&entry.amounts) + self.owed_per_call).sum();
 
         let (rate, (foreign, foreign_deviation)) = (self.usual_rate(), self.filter.foreign());
-        let call = self.filter.price(&traffic.on_sending).max(1e-9);
-        let price_doubt = (self.filter.price_deviation(&traffic.on_sending) / call).min(1.0);
+        let (sending, ending) = (&traffic.on_sending, &traffic.on_ending);
+        let whole_call = std::array::from_fn(|item| sending[item] + ending[item]);
+        // Until calls have ended, what they are charged then is no help against what is now.
+        let call = if self.owed_per_call > 0.0 { &whole_call } else { sending };
+        let price_doubt = (self.filter.price_deviation(call) / self.price(call).max(1e-9)).min(1.0);
         // Others may react to the same readings as we do, and reach for the same room.
         let crowd = ((foreign - foreign_deviation) / rate).clamp(0.0, 1.0);
         let jitter = if self.is_windowed() { 0.0 } else { rate * 3.0 * REORDERING };
@@ -209,8 +215,8 @@ impl Tracker {
     pub(crate) fn record(&mut self, now: Seconds, amounts: &Amounts, is_send: bool) {
         let price = self.filter.price(amounts);
         (self.level, self.level_at) = (self.level(now) - price, now);
-        self.unconfirmed = (self.unconfirmed + price).max(0.0);
         if is_send {
+            self.unconfirmed += price.max(0.0) + self.owed_per_call;
             self.last_sent = now;
         }
     }
@@ -351,7 +357,8 @@ impl Tracker {
         let age = (self.last_sent - self.anchor.1).max(0.0);
         let reserve = (fixed + per_second * age).min(LARGEST_RESERVE * self.limit)
             + per_unconfirmed * self.unconfirmed;
-        let needed = price + reserve + self.owed_per_call * traffic.in_flight as f64;
+        // Output is charged as it is produced, and calls in flight are halfway on average.
+        let needed = price + reserve + self.owed_per_call * traffic.in_flight as f64 / 2.0;
         if self.is_windowed() {
             return self.fits_in_window_at(now, price, needed, calls, traffic);
         }
@@ -361,7 +368,15 @@ impl Tracker {
         } else {
             needed
         };
-        let refilled = now + (needed - self.level(now)) / self.safe_drift();
+        let time_of = |level: f64| now + (level - self.level(now)) / self.safe_drift();
+        let mut refilled = time_of(needed);
+        if calls == 1 {
+            // Only a reading can shrink the reserve, so now and then a call may go from it.
+            let interval =
+                (SCOUT_EVERY * (price + self.owed_per_call) / self.usual_rate()).max(0.1);
+            let room = (needed - reserve + price).min(self.limit) + self.step / 2.0;
+            refilled = refilled.min(time_of(room).max(self.last_sent + interval));
+        }
         let knows_nothing =
             self.schedule.is_guess && !self.limit_is_stated && traffic.in_flight == 0 && calls == 1;
         Some(if knows_nothing {
@@ -419,9 +434,15 @@ impl Tracker {
     pub(crate) fn sustainable_rate(&self, now: Seconds, traffic: &Traffic) -> f64 {
         let rate = match self.schedule.refill {
             Refill::Continuous => self.safe_drift(),
+            Refill::Windowed if self.has_proved_windows() => f64::INFINITY,
             Refill::Windowed => 2.0 * self.limit / (self.window_end() - now).max(0.1),
         };
         rate / (self.price(&traffic.on_sending) + self.owed_per_call).max(1e-9)
+    }
+
+    /// Whether a whole window has been spent, and another has come.
+    pub(crate) fn has_proved_windows(&self) -> bool {
+        self.is_windowed() && self.openings == Openings::Whole
     }
 
     pub(crate) fn is_full(&self, now: Seconds) -> bool {
