@@ -110,6 +110,11 @@ impl Burst {
     }
 
     pub fn check(&self, reports: &[Report], most_refused: f64, most_time: f64) {
+        assert!(self.meets(reports, most_refused, most_time), "{} missed its target", self.name);
+    }
+
+    /// Prints the worst figures, and says whether they are within the targets.
+    pub fn meets(&self, reports: &[Report], most_refused: f64, most_time: f64) -> bool {
         let worst = |figure: fn(&Report) -> f64| reports.iter().map(figure).fold(0.0, f64::max);
         let (refused, time) = (worst(Report::refused_share), worst(Report::time_ratio));
         let ideal = reports[0].ideal.as_secs_f64();
@@ -119,6 +124,6 @@ impl Burst {
             self.calls,
             refused * 100.0
         );
-        assert!(refused <= most_refused && time <= most_time, "{} missed its target", self.name);
+        refused <= most_refused && time <= most_time
     }
 }

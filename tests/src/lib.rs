@@ -1,6 +1,8 @@
 //! What the integration tests share.
 
 pub mod burst;
+#[cfg(doctest)]
+mod manual;
 pub mod upstream;
 
 use std::net::SocketAddr;
@@ -20,6 +22,17 @@ pub fn millis(millis: u64) -> Duration {
 pub fn paused<T>(future: impl Future<Output = T>) -> T {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_time().start_paused(true).build().unwrap().block_on(future)
+}
+
+/// So many cases of a property test, the same on every run.
+pub fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config {
+        cases,
+        rng_seed,
+        failure_persistence: None,
+        ..Default::default()
+    }
 }
 
 pub async fn loopback() -> (TcpListener, SocketAddr) {

@@ -138,7 +138,7 @@ async fn pause(delay: Duration) {
 }
 
 impl<B> Service<Request<B>> for Upstream {
-    type Response = Response<UnsyncBoxBody<Bytes, BoxError>>;
+    type Response = Response<UnsyncBoxBody<Bytes, std::io::Error>>;
     type Error = std::io::Error;
     type Future = Pin<Box<dyn Future<Output = Result<Self::Response, Self::Error>> + Send>>;
 
@@ -165,7 +165,7 @@ impl<B> Service<Request<B>> for Upstream {
                 stream::unfold((reply.frames.into_iter(), open), |(mut frames, open)| async move {
                     let (delay, frame) = frames.next()?;
                     pause(delay).await;
-                    Some((frame.map(Frame::data).map_err(BoxError::from), (frames, open)))
+                    Some((frame.map(Frame::data).map_err(std::io::Error::other), (frames, open)))
                 });
             let response = reply
                 .headers

@@ -87,9 +87,9 @@ fn last_response(input: &[u8]) -> anyhow::Result<(StatusCode, HeaderMap, &[u8])>
 }
 
 fn next_line<'a>(rest: &mut &'a [u8]) -> &'a [u8] {
-    let (line, after) = rest
-        .split_at(rest.iter().position(|byte| *byte == b'\n').map_or(rest.len(), |end| end + 1));
-    *rest = after;
+    let end = rest.iter().position(|byte| matches!(byte, b'\n' | b'\r'));
+    let (line, after) = rest.split_at(end.unwrap_or(rest.len()));
+    *rest = after.strip_prefix(b"\r\n").or(after.get(1..)).unwrap_or_default();
     line.trim_ascii()
 }
 

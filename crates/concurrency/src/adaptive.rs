@@ -173,7 +173,7 @@ impl Search {
         {
             self.set(self.limit + (self.limit * self.growth).max(1.0));
             if !self.starting {
-                self.growth = (self.growth + 0.02).min(0.2);
+                self.growth = (2.0 * self.growth).clamp(0.02, 0.4);
             }
         }
     }
@@ -187,6 +187,7 @@ impl Search {
             self.cuts_from = None;
             // A baseline that took in rounds at ever higher limits would creep up with them.
             if self.limit <= self.baseline_limit
+                || self.baseline.is_imprecise()
                 || excess < if self.starting { noise } else { -2.0 * noise }
             {
                 self.baseline.merge(latency);

@@ -42,6 +42,11 @@ impl LogLatency {
         (self.sum_of_squares / self.count.max(1.0) - self.mean().powi(2)).max(0.0)
     }
 
+    /// Whether the mean could be off by more than a tenth.
+    pub(crate) fn is_imprecise(&self) -> bool {
+        self.variance() > 0.01 * self.count
+    }
+
     /// How far the two means could differ by chance alone: one standard error.
     pub(crate) fn noise_against(&self, other: &Self) -> f64 {
         (self.variance() / self.count.max(1.0) + other.variance() / other.count.max(1.0)).sqrt()

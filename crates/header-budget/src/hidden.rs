@@ -5,13 +5,19 @@
 
 use std::collections::VecDeque;
 
-use crate::ledger::Seconds;
+use crate::ledger::{REORDERING, Seconds};
 
 /// A settled rate is tested once in about this many calls.
 const CYCLE: f64 = 250.0;
 /// A run of cycles with fewer calls than this shows that refusals do not depend on our rate.
 const SHORT_CYCLE: f64 = 30.0;
 const SHORT_CYCLES_OF_CHANCE: u32 = 10;
+/// A first refusal that comes at once says only that bursts are small.
+const LEAST_FIRST_RATE: f64 = 4.0;
+/// When 503s outlast a pause this long, they are taken for an outage.
+const LONGEST_LIMITER_503: Seconds = 0.4;
+/// Refusals that last this long show a window too long to spread calls over.
+const LONG_BLOCK: Seconds = 1.2;
 const MOST_MARKS: usize = 16;
 /// While every call is refused, pauses double from the first of these to the second.
 const BACKOFF: (Seconds, Seconds) = (0.1, 8.0);
@@ -30,6 +36,10 @@ pub(crate) struct HiddenLimit {
     cut_at: Seconds,
     resumes_at: Seconds,
     backoff: Seconds,
+    /// When the present run of refusals began.
+    blocked_from: Seconds,
+    /// How long every call has been refused in this run, and in the run before.
+    blocked_for: (Seconds, Seconds),
     /// After a pause, one call goes ahead by this long, to be refused alone.
     head_start: Seconds,
     /// The last refusal came later than planned, so the estimate was on the low side.
@@ -60,6 +70,8 @@ pub(crate) struct Refused {
     /// How many usual calls' worth the limiter should have put by before we go on.
     pub(crate) size: f64,
     pub(crate) wait: Option<Seconds>,
+    /// It was a 503 or the like, which is how an outage looks too.
+    pub(crate) may_be_outage: bool,
 }
 
 /// Refusals have proved to come at any rate.
@@ -78,16 +90,18 @@ impl Refused {
 impl HiddenLimit {
     pub(crate) fn new(now: Seconds, refusal: &Refused, rate_before: f64) -> Self {
         // Much of what just passed may have been saved up, so start well below it and search upwards.
-        let estimate = (refusal.sent_lately / 3.0).max(1.0);
+        let estimate = (refusal.sent_lately / 3.0).max(LEAST_FIRST_RATE);
         let mut limit = Self {
             marks: VecDeque::from([refusal.mark()]),
             estimate,
             previous: (estimate, rate_before),
             climb: (estimate, 2.0 * estimate),
-            cycle: 0.7_f64.max(3.0 / estimate),
+            cycle: 0.7,
             cut_at: now,
             resumes_at: now,
             backoff: 0.0,
+            blocked_from: refusal.sent_at,
+            blocked_for: (0.0, 0.0),
             head_start: 0.0,
             outlasted_cycle: false,
             short_cycles: 0,
@@ -129,14 +143,29 @@ impl HiddenLimit {
         let in_cycle = mark.accepted - last.accepted;
         // Refusals come back out of order, so the count can be off by one or two.
         let is_blocked = in_cycle < 1.0
+            || refusal.sent_at < self.resumes_at + REORDERING
             || (in_cycle < 3.0 && refusal.sent_at < self.resumes_at + self.cycle / 50.0);
+        if is_blocked && refusal.may_be_outage && self.backoff >= LONGEST_LIMITER_503 {
+            // An outage says nothing about the limit, so the search begins anew after it.
+            let refusal = Refused { sent_lately: 3.0 * self.previous.0, ..*refusal };
+            *self = Self { backoff: self.backoff, ..Self::new(now, &refusal, self.rate_before) };
+            self.pause(now, self.backoff, &refusal);
+            return None;
+        }
         if is_blocked {
             // A window is spent. The last refusal before it ends marks it best.
             *last = mark;
             self.backoff = (2.0 * self.backoff).clamp(BACKOFF.0, BACKOFF.1);
+            self.blocked_for.0 = refusal.sent_at - self.blocked_from;
             self.head_start = (1.5 * (now - refusal.sent_at)).min(1.0);
-            self.plan(refusal);
-            self.pause(now, self.backoff, refusal);
+            let (so_far, last_time) = self.blocked_for;
+            if so_far.max(last_time) < LONG_BLOCK {
+                self.plan(refusal);
+            } else {
+                self.plan_for_long_windows(mark.accepted);
+                self.backoff = self.backoff.max(last_time / 4.0).min(BACKOFF.1);
+            }
+            self.pause(now, self.backoff.max(0.9 * last_time - so_far), refusal);
             return None;
         }
 
@@ -150,6 +179,8 @@ impl HiddenLimit {
                 rate_before: self.rate_before,
             });
         }
+        let last_time = Some(self.blocked_for.0).filter(|time| *time >= LONG_BLOCK);
+        (self.blocked_from, self.blocked_for) = (refusal.sent_at, (0.0, last_time.unwrap_or(0.0)));
         self.marks.push_back(mark);
         self.marks.drain(..self.marks.len().saturating_sub(MOST_MARKS));
         (self.previous, self.backoff) = ((self.estimate, self.rate(refusal.sent_at)), 0.0);
@@ -185,9 +216,26 @@ impl HiddenLimit {
         Some((rate_since(from, 0.0), calls_since(from))).filter(|(rate, _)| *rate > 0.0)
     }
 
+    /// What a long window leaves unspent is lost, and the block may have been a passing one. So go
+    /// on well above the average, and wait out each block with few calls.
+    fn plan_for_long_windows(&mut self, accepted: f64) {
+        let (previous, refused_at) = self.previous;
+        let (average, calls) =
+            self.measure().unwrap_or((previous / 8.0, accepted.min(previous * 10.0)));
+        let rate = (4.0 * average).max(previous / 2.0).min(refused_at);
+        (self.estimate, self.climb) = (rate, (rate, 1.1 * rate));
+        self.cycle = (2.0 * calls / rate).max(1.0);
+    }
+
     fn plan(&mut self, refusal: &Refused) {
         let Some((measured, sample)) = self.measure() else { return };
         let (previous, refused_at) = self.previous;
+        // A limiter that allows no burst saves nothing up, so all that it shows is the refusal.
+        let measured = if self.outlasted_cycle {
+            measured.max(0.9 * refused_at.min(1.5 * measured))
+        } else {
+            measured
+        };
         // No limiter refuses a rate below its own. And a few calls prove little, since they may
         // be only the end of a window.
         let estimate =
@@ -197,6 +245,9 @@ impl HiddenLimit {
         let is_settled = refused_at < 1.15 * estimate || (estimate / previous).ln().abs() < 0.05;
         let depth = (0.03 + 0.03 * f64::from(self.short_cycles)).min(0.5);
         let (top, calls) = match is_settled {
+            true if refused_at > 1.3 * estimate && self.backoff == 0.0 => {
+                (estimate * (1.0 + depth), (4.0 * sample + 8.0).min(CYCLE / 6.0))
+            }
             true => (estimate * (1.0 + depth), (4.0 * sample + 8.0).min(CYCLE)),
             false => {
                 (refused_at.min(3.0 * estimate), (4.0 * sample + 8.0).min(2.0 * estimate + 4.0))

@@ -145,7 +145,7 @@ impl Learner {
         }
     }
 
-    fn refused_without_reason(&mut self, now: Seconds, call: &Admission, wait: Option<Seconds>) {
+    fn refused_without_reason(&mut self, now: Seconds, call: &Admission, refusal: Refused) {
         if let Some(entry) =
             self.ledger.find(call.serial).and_then(|position| self.ledger.get(position))
         {
@@ -153,13 +153,7 @@ impl Learner {
             let sent_lately = self.ledger.sent_between(entry.at - 1.0, entry.at);
             self.pacer.refused(
                 now,
-                Refused {
-                    sent_at: entry.at,
-                    sent: entry.sent,
-                    sent_lately,
-                    wait,
-                    ..Refused::default()
-                },
+                Refused { sent_at: entry.at, sent: entry.sent, sent_lately, ..refusal },
                 tokens,
             );
         }
@@ -198,8 +192,14 @@ impl Learner {
                     self.budgets.sort_by(|a, b| b.last_read().total_cmp(&a.last_read()));
                     self.budgets.pop();
                 }
-                let mut tracker =
-                    Tracker::new(budget.name.to_string(), unit, budget.refill, &sample, position);
+                let mut tracker = Tracker::new(
+                    budget.name.to_string(),
+                    unit,
+                    budget.refill,
+                    &sample,
+                    position,
+                    &self.ledger,
+                );
                 tracker.project(&self.ledger, &self.traffic);
                 self.budgets.push_mut(tracker)
             }
@@ -311,7 +311,8 @@ impl Capacity for Learner {
         }
 
         if (throttled && !is_explained) || (turned_away && self.budgets.is_empty()) {
-            self.refused_without_reason(now, call, wait);
+            let refusal = Refused { wait, may_be_outage: turned_away, ..Refused::default() };
+            self.refused_without_reason(now, call, refusal);
         } else if verdict.is_unprocessed() {
             self.pacer.refused_elsewhere();
         } else if matches!(verdict, Verdict::Success | Verdict::CallerFault | Verdict::TooLarge) {
@@ -334,7 +335,7 @@ impl Capacity for Learner {
             == (Some(Verdict::Success), Some(Verdict::Throttled))
         {
             // The refusal came as an event inside a 200 stream.
-            self.refused_without_reason(now, call, None);
+            self.refused_without_reason(now, call, Refused::default());
         } else if let Some(usage) = ending.usage.filter(|_| !self.budgets.is_empty()) {
             self.record(now, ledger::on_ending(call.cost, &usage), None);
         }

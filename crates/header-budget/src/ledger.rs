@@ -8,6 +8,9 @@ use tower_leeway_core::{Cost, Demand, Time, Unit, Usage};
 /// Time as the statistics want it. Every decision goes back through [`time`].
 pub(crate) type Seconds = f64;
 
+/// Calls sent this close together may reach the provider in either order.
+pub(crate) const REORDERING: Seconds = 0.04;
+
 pub(crate) fn seconds(time: Time) -> Seconds {
     time.as_nanos() as f64 / 1e9
 }

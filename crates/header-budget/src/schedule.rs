@@ -241,7 +241,9 @@ impl Schedule {
         let end = self.window?;
         // Readings that contradict "taken on arrival" were taken as the answers left.
         let taken_late = end.earliest > end.likely;
-        Some(if taken_late { end.latest } else { end.likely } + self.lateness)
+        // Opening early costs a window of refusals, so a little time is given up to be sure.
+        let on_arrival = end.latest.min(end.likely + self.period / 25.0);
+        Some(if taken_late { end.latest } else { on_arrival } + self.lateness)
     }
 
     pub(crate) fn close_window(&mut self) {

@@ -8,14 +8,12 @@ use std::time::Duration;
 use tower_leeway_core::{Refill, Unit};
 
 use crate::filter::{Filter, Stretch};
-use crate::ledger::{Amounts, Ledger, Position, Seconds, duration};
+use crate::ledger::{Amounts, Item, Ledger, Position, REORDERING, Seconds, duration};
 use crate::schedule::{Sample, Schedule};
 
 /// The reserve covers this many standard deviations of the projection.
 const SAFETY: f64 = 2.5;
 const LARGEST_RESERVE: f64 = 0.3;
-/// Calls sent this close together may reach the provider in either order.
-const REORDERING: Seconds = 0.04;
 /// However much others take, we keep this share of the refill, and so keep getting readings.
 const LEAST_SHARE: f64 = 0.05;
 /// While only the reserve is left, one call goes in the time that this many would.
@@ -90,6 +88,9 @@ pub(crate) struct Tracker {
     opened_at: Option<Seconds>,
     /// The lowest reading in this window.
     lowest: f64,
+    /// What this window had when we came to it, and what we have done since. A call that
+    /// overtakes others reads too high, and must not lift the level above what these leave.
+    own_count: (f64, Amounts),
 }
 
 impl Tracker {
@@ -99,6 +100,7 @@ impl Tracker {
         usual: Refill,
         sample: &Sample,
         position: Position,
+        ledger: &Ledger,
     ) -> Self {
         let mut schedule = Schedule::new(sample, usual);
         schedule.observe(sample);
@@ -125,7 +127,12 @@ impl Tracker {
             openings: Openings::Untried,
             opened_at: None,
             lowest: sample.remaining,
+            own_count: (f64::INFINITY, Amounts::default()),
         };
+        if tracker.is_windowed() {
+            tracker.own_count =
+                (sample.remaining, tracker.replay(ledger, ledger.end(), 0.0).0.amounts);
+        }
         tracker.filter.set_level(sample.remaining, sample.step.powi(2) / 12.0);
         tracker.filter.forget_foreign(tracker.foreign_doubt());
         tracker
@@ -209,12 +216,16 @@ impl Tracker {
     }
 
     pub(crate) fn price(&self, amounts: &Amounts) -> f64 {
-        self.filter.price(amounts).max(0.0)
+        // Readings out of order can make a request look cheaper than one.
+        let least =
+            if self.unit == Unit::Requests { amounts[Item::Requests as usize] } else { 0.0 };
+        self.filter.price(amounts).max(least)
     }
 
     pub(crate) fn record(&mut self, now: Seconds, amounts: &Amounts, is_send: bool) {
         let price = self.filter.price(amounts);
         (self.level, self.level_at) = (self.level(now) - price, now);
+        self.own_count.1.iter_mut().zip(amounts).for_each(|(sum, amount)| *sum += amount);
         if is_send {
             self.unconfirmed += price.max(0.0) + self.owed_per_call;
             self.last_sent = now;
@@ -262,6 +273,7 @@ impl Tracker {
             // Others may have been at it for a while, but not for as long as we were idle.
             self.anchor = (ledger.first_since(start), start.max(now - 1.0));
             (self.opened_at, self.lowest) = (Some(now), f64::INFINITY);
+            self.own_count = (self.limit, Amounts::default());
             self.project(ledger, traffic);
         }
     }
@@ -417,7 +429,9 @@ impl Tracker {
         let is_sure = self.lowest.is_finite()
             && self.safe_drift() == 0.0
             && self.lowest + 0.5 >= (in_flight + price) * margin;
-        Some(if is_sure || self.level(now) + 0.5 >= needed { now } else { self.window_end() })
+        let by_own_count = self.own_count.0 - self.price(&self.own_count.1);
+        let is_likely = self.level(now) + 0.5 >= needed && by_own_count + 0.5 >= price;
+        Some(if is_sure || is_likely { now } else { self.window_end() })
     }
 
     /// A time before which calls with these amounts surely cannot all have gone.

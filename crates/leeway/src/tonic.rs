@@ -1,8 +1,12 @@
 //! A gRPC channel behind the layers.
 //!
-//! ```ignore
+//! ```no_run
+//! use tonic_health::pb::health_client::HealthClient;
+//! use tower_leeway::Leeway;
+//!
 //! let channel = tonic::transport::Endpoint::from_static("http://127.0.0.1:50051").connect_lazy();
-//! let client = GreeterClient::new(tower_leeway::tonic::wrap(channel, Leeway::http().build()?));
+//! let client = HealthClient::new(tower_leeway::tonic::wrap(channel, Leeway::http().build()?));
+//! # Ok::<(), tower_leeway::BoxError>(())
 //! ```
 //!
 //! `RESOURCE_EXHAUSTED` is a throttle and `UNAVAILABLE` a call turned away, so both are retried,

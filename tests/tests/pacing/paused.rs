@@ -79,6 +79,28 @@ fn fixed_windows_in_openais_headers() {
 }
 
 #[test]
+fn a_window_is_not_overspent_when_calls_overtake_each_other() {
+    let scenario = Scenario::new(Style::GitHub).limit(requests(400, 60.0).fixed_window());
+    Burst::new(
+        "Fixed windows, much reordering",
+        scenario.reordering(secs(0.4)).starting_with(0.1),
+        1_700,
+    )
+    .check_paused(0.001, 1.03);
+}
+
+#[test]
+fn a_spell_of_errors_does_not_leave_it_crawling() {
+    for status in [429, 503] {
+        let scenario = Scenario::new(Style::Silent).limit(requests(50, 1.0));
+        let burst =
+            Burst::new("A spell of errors", scenario.outage(secs(10.0)..secs(40.0), status), 3_000);
+        let report = burst.run_paused(0);
+        assert!(report.elapsed < report.ideal + secs(45.0), "{status}: {report:?}");
+    }
+}
+
+#[test]
 fn an_unseen_client() {
     Burst::new("An unseen client takes 40%", openai().shared_with_others(0.4), 5_000)
         .check_paused(0.01, 1.06);
@@ -100,6 +122,11 @@ fn no_headers() {
         ),
         ("No headers, a second's burst", silent().limit(requests(30, 1.0)), 3_000),
         ("No headers, one-second windows", silent().limit(requests(30, 1.0).fixed_window()), 3_000),
+        (
+            "No headers, one-minute windows",
+            silent().limit(requests(1_000, 60.0).fixed_window()),
+            8_000,
+        ),
         (
             "No headers, tokens",
             silent().limit(Limit::new(Counts::Tokens, 600_000, secs(60.0))),

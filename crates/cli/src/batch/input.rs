@@ -212,6 +212,7 @@ impl Input {
             "nothing was sent, because of these lines:\n  {}",
             problems.join("\n  ")
         );
+        ensure!(!known.is_empty(), "the file is empty");
         drop(lines);
         file.rewind()?;
         Ok(Self { file, known })
@@ -228,20 +229,24 @@ impl Input {
     /// The lines that have no answer yet.
     pub fn unanswered(self) -> impl Iterator<Item = anyhow::Result<Line>> {
         let Self { file, known } = self;
-        let (mut lines, mut unseen) = (Lines::new(text::decoded(file), LONGEST_LINE), known.len());
+        // The table is the largest thing in memory, and a list in the file's order will now do.
+        let mut expected: Vec<_> = known
+            .into_iter()
+            .map(|(id, known)| (known.number, id as u64 ^ known.fingerprint, known.is_answered))
+            .collect();
+        expected.sort_unstable();
+        let (mut lines, mut expected) =
+            (Lines::new(text::decoded(file), LONGEST_LINE), expected.into_iter());
         let mut next = move || {
-            while unseen > 0 {
+            for (number, digest, is_answered) in expected.by_ref() {
                 let line = lines.advance()?.then(|| Line::parse(lines.text()).ok()).flatten();
-                let checked =
-                    line.and_then(|line| Some((known.get(&xxh3_128(line.id.as_bytes()))?, line)));
-                let same = checked.filter(|(known, line)| {
-                    (known.fingerprint, known.number.into()) == (line.fingerprint, lines.number)
+                let same = line.filter(|line| {
+                    xxh3_128(line.id.as_bytes()) as u64 ^ line.fingerprint == digest
                 });
-                let (known, line) = same.with_context(|| {
-                    format!("line {} of the input changed during the run", lines.number)
+                let line = same.with_context(|| {
+                    format!("line {number} of the input changed during the run")
                 })?;
-                unseen -= 1;
-                if !known.is_answered {
+                if !is_answered {
                     return Ok(Some(line));
                 }
             }

@@ -1,0 +1,6 @@
+//! The `leeway` binary, run as users run it.
+
+mod batch;
+mod inspect;
+mod resume;
+mod rig;

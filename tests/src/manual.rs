@@ -1,0 +1,12 @@
+//! Compiles and runs the manual's snippets.
+
+macro_rules! pages {
+    ($($name:ident: $path:literal,)*) => { $(#[doc = include_str!($path)] mod $name {})* };
+}
+
+pages! {
+    readme: "../../README.md",
+    layers: "../../docs/layers.md",
+    providers: "../../docs/providers.md",
+    testing: "../../docs/testing.md",
+}

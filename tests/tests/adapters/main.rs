@@ -1,0 +1,5 @@
+//! Each adapter, over real sockets.
+
+mod grpc;
+mod http_clients;
+mod server;

@@ -1,0 +1,84 @@
+//! Sending a request's body again.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http::{Request, Response};
+use http_body::{Body, Frame};
+use http_body_util::{BodyExt, StreamBody};
+use parking_lot::Mutex;
+use tokio::time::sleep;
+use tower::{Layer, ServiceExt, service_fn};
+use tower_leeway::retry::{ByFactory, ByRecording, RecordedBody};
+use tower_leeway::{Backoff, BoxError, RetryLayer};
+use tower_leeway_tests::millis;
+use tower_leeway_tests::upstream::{Upstream, send, status};
+
+fn streamed(pieces: Vec<(u64, Bytes)>) -> impl Body<Data = Bytes, Error = Infallible> {
+    StreamBody::new(stream::iter(pieces).then(|(delay, piece)| async move {
+        sleep(millis(delay)).await;
+        Ok(Frame::data(piece))
+    }))
+}
+
+/// Sends a body to an upstream that answers 503 and then 200. Gives the bodies that it read.
+async fn exchange<B>(body: B, reads_first: bool) -> (u16, Vec<Bytes>)
+where
+    B: Body<Error: Into<BoxError>>,
+{
+    let (calls, bodies) = (Arc::new(Mutex::new(0)), Arc::new(Mutex::new(Vec::new())));
+    let upstream = service_fn(|request: Request<RecordedBody<B>>| async {
+        let is_first = std::mem::replace(&mut *calls.lock(), 1) == 0;
+        let reading = request.into_body().collect();
+        if is_first && !reads_first {
+            tokio::time::timeout(millis(10), reading).await.map(drop).unwrap_err();
+        } else {
+            let body = reading.await?.to_bytes();
+            bodies.lock().push(body);
+        }
+        let status = if is_first { 503 } else { 200 };
+        Ok::<_, BoxError>(Response::builder().status(status).body(String::new())?)
+    });
+    let layer = RetryLayer::new(Backoff::constant(millis(5))).replay(ByRecording::new(64 << 10));
+    let response = layer.layer(upstream).oneshot(Request::post("/").body(body).unwrap()).await;
+    (response.unwrap().status().as_u16(), bodies.lock().clone())
+}
+
+fn kibibytes(count: usize) -> (Bytes, Vec<(u64, Bytes)>) {
+    let whole: Bytes = (0..count << 10).map(|index| (index % 251) as u8).collect();
+    (whole.clone(), whole.chunks(1 << 10).map(|piece| (1, whole.slice_ref(piece))).collect())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_within_the_cap_is_sent_twice_byte_for_byte() {
+    let (whole, pieces) = kibibytes(10);
+    assert_eq!(exchange(streamed(pieces), true).await, (200, vec![whole.clone(), whole]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_past_the_cap_is_sent_whole_once() {
+    let (whole, pieces) = kibibytes(1_024);
+    assert_eq!(exchange(streamed(pieces), true).await, (503, vec![whole]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_that_the_first_attempt_left_unread_is_whole_for_the_second() {
+    let pieces = vec![(200, "ab".into()), (0, "cd".into())];
+    assert_eq!(exchange(streamed(pieces), false).await, (200, vec!["abcd".into()]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_factory_copies_what_cannot_be_cloned_or_declines_to() {
+    struct Unique(bool);
+    let factory = ByFactory::new(|request: &Request<Unique>| {
+        request.body().0.then(|| Request::new(Unique(true)))
+    });
+    for (can_copy, calls) in [(true, 3), (false, 1)] {
+        let upstream = Upstream::replying([status(503)]);
+        let service = RetryLayer::default().replay(factory).layer(upstream.clone());
+        send(&service, Request::new(Unique(can_copy))).await.unwrap();
+        assert_eq!(upstream.calls(), calls);
+    }
+}
