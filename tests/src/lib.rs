@@ -1,6 +1,7 @@
 //! What the integration tests share.
 
 pub mod burst;
+pub mod channels;
 #[cfg(doctest)]
 mod manual;
 pub mod upstream;

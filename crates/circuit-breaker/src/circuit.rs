@@ -6,6 +6,7 @@ use tower_leeway_core::{
 };
 
 use crate::Breaker;
+use crate::run::Run;
 use crate::settings::Trip;
 use crate::tally::Tally;
 
@@ -41,7 +42,7 @@ pub struct Circuit {
 
 #[derive(Clone, Debug)]
 enum Phase {
-    Closed { in_a_row: u32, tallies: Option<Box<Tallies>> },
+    Closed { run: Run, tallies: Option<Box<Tallies>> },
     Open { until: Time },
     HalfOpen { probes: u32, successes: u32 },
 }
@@ -52,7 +53,7 @@ struct Tallies {
     slow: Tally,
 }
 
-const CLOSED: Phase = Phase::Closed { in_a_row: 0, tallies: None };
+const CLOSED: Phase = Phase::Closed { run: Run::NONE, tallies: None };
 
 impl Phase {
     fn state(&self) -> BreakerState {
@@ -169,8 +170,10 @@ impl Capacity for Circuit {
 
     fn charge(&mut self, _: &mut Moment<'_>, call: &Admission) {
         self.last_serial = call.serial;
-        if let Phase::HalfOpen { probes, .. } = &mut self.phase {
-            *probes = probes.saturating_add(1);
+        match &mut self.phase {
+            Phase::Closed { run, .. } => run.sent(),
+            Phase::HalfOpen { probes, .. } => *probes = probes.saturating_add(1),
+            Phase::Open { .. } => {}
         }
     }
 
@@ -203,10 +206,9 @@ impl Capacity for Circuit {
             return;
         }
         match (&mut self.phase, upstream_failed(ending.verdict)) {
-            (Phase::Closed { in_a_row, tallies }, Some(failed)) => {
-                *in_a_row = if failed { in_a_row.saturating_add(1) } else { 0 };
+            (Phase::Closed { run, tallies }, Some(failed)) => {
                 let trips = match &self.settings.failures {
-                    Trip::InARow(count) => failed && *in_a_row >= *count,
+                    Trip::InARow(count) => run.count(call.serial, failed) >= *count && failed,
                     Trip::Rate(rate) => {
                         tallies.get_or_insert_default().failed.count(moment.now(), failed, rate)
                     }

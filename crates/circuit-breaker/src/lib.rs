@@ -28,6 +28,7 @@
 //! wait, so that a call is refused before it queues.
 
 mod circuit;
+mod run;
 mod settings;
 mod tally;
 

@@ -3,6 +3,7 @@
 mod batch;
 mod inspect;
 mod interrupts;
+mod settings;
 mod simulate;
 mod text;
 

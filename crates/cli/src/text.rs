@@ -23,6 +23,15 @@ pub fn quoted(text: &str) -> String {
     shown.chain(text.chars().nth(LONGEST).map(|_| '…')).collect()
 }
 
+/// An error with its causes.
+pub fn explain(error: &(dyn std::error::Error + 'static)) -> String {
+    let mut parts: Vec<_> = std::iter::successors(Some(error), |&error| error.source())
+        .map(ToString::to_string)
+        .collect();
+    parts.dedup();
+    parts.join(": ")
+}
+
 /// Parses an argument such as `300ms`, `30s` or `1h30m`.
 pub fn duration(text: &str) -> Result<Duration, String> {
     let parsed =

@@ -211,6 +211,20 @@ pub enum Priority {
     Low,
 }
 
+/// Reads `high`, `normal` or `low`, or 1, 2 or 3.
+impl std::str::FromStr for Priority {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match &*text.to_ascii_lowercase() {
+            "high" | "1" => Ok(Self::High),
+            "normal" | "2" => Ok(Self::Normal),
+            "low" | "3" => Ok(Self::Low),
+            _ => Err("expected one of `high`, `normal`, `low`"),
+        }
+    }
+}
+
 /// When the caller stops wanting the response. It covers waiting, retries and the response's head.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Deadline(pub Instant);
@@ -259,6 +273,7 @@ pub struct Call {
     pub(crate) tenant: Key,
     pub(crate) priority: Priority,
     pub(crate) deadline: Option<Deadline>,
+    pub(crate) is_returning: bool,
 }
 
 impl Call {
@@ -274,6 +289,19 @@ impl Call {
     #[inline]
     pub fn key(self, key: Key) -> Self {
         Self { key, ..self }
+    }
+
+    /// Adds a part to its key.
+    #[must_use]
+    #[inline]
+    pub fn and_key(self, part: Key) -> Self {
+        self.key(self.key.and(part))
+    }
+
+    /// Marks it as no newcomer, like a retry, so that it may wait for an open breaker to close.
+    #[must_use]
+    pub fn returning(self) -> Self {
+        Self { is_returning: true, ..self }
     }
 
     /// Sets who it takes turns as in the line. Without a tenant, keys take turns.

@@ -80,6 +80,23 @@ pub enum Standing {
     Hopeless(Refusal),
 }
 
+impl Standing {
+    /// The refusal that the call gets if it does not wait.
+    pub fn refusal(self) -> Refusal {
+        let (Self::MayWait(refusal) | Self::NoNewCalls(refusal) | Self::Hopeless(refusal)) = self;
+        refusal
+    }
+
+    /// Orders standings, from a short wait up to a call that can never pass.
+    pub fn gravity(&self) -> impl Ord + use<> {
+        match self {
+            Self::MayWait(refusal) => (0, refusal.wait),
+            Self::NoNewCalls(refusal) => (1, refusal.wait),
+            Self::Hopeless(refusal) => (2 + u8::from(refusal.wait.is_none()), refusal.wait),
+        }
+    }
+}
+
 /// What a [`Capacity`] wants to be told. Combine them with `|`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Needs(u8);

@@ -249,6 +249,14 @@ pub enum Reason {
     TooManyKeys,
     /// The gate was closed.
     Closed,
+    /// No channel serves its model.
+    UnknownModel,
+    /// Each channel for it has a spent account or a refused key.
+    ChannelsOut,
+    /// Its estimated price would pass a spend cap.
+    SpendCap,
+    /// It is under a spend cap, and its price is not known.
+    Unpriced,
 }
 
 impl Reason {
@@ -270,6 +278,10 @@ impl Reason {
             Self::TooLarge { .. } => "too_large",
             Self::TooManyKeys => "too_many_keys",
             Self::Closed => "closed",
+            Self::UnknownModel => "unknown_model",
+            Self::ChannelsOut => "channels_out",
+            Self::SpendCap => "spend_cap",
+            Self::Unpriced => "unpriced",
         }
     }
 }
@@ -289,6 +301,10 @@ impl fmt::Display for Reason {
             }
             Self::TooManyKeys => "too many keys are in use",
             Self::Closed => "the gate is closed",
+            Self::UnknownModel => "no channel serves the model",
+            Self::ChannelsOut => "each channel's account is spent or its key refused",
+            Self::SpendCap => "the call could pass a spend cap",
+            Self::Unpriced => "a spend cap applies, and the call has no price",
         })
     }
 }

@@ -92,6 +92,16 @@ impl Listeners {
     /// Sends an event to all.
     pub fn emit(&self, event: &Event<'_>) {
         log(event);
+        self.forward(event);
+    }
+
+    /// Whether there are no listeners.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Sends an event that has been logged already to the listeners alone.
+    pub fn forward(&self, event: &Event<'_>) {
         for listener in &self.0 {
             listener.on_event(event);
         }

@@ -1,6 +1,6 @@
 use std::cell::Cell;
 
-use crate::Deadline;
+use crate::{Call, Deadline};
 
 /// What a retry layer tells the gates beneath it about the attempt that it is polling.
 ///
@@ -22,11 +22,13 @@ pub struct AttemptReport {
     pub waiting: bool,
     /// The attempt was throttled, and a gate will pace the next.
     pub paced: bool,
+    /// The next attempt would go to another upstream.
+    pub has_alternative: bool,
 }
 
 thread_local! {
     static SCOPE: Cell<AttemptScope> = const { Cell::new(AttemptScope { deadline: None, is_retry: false }) };
-    static REPORT: Cell<AttemptReport> = const { Cell::new(AttemptReport { waiting: false, paced: false }) };
+    static REPORT: Cell<AttemptReport> = const { Cell::new(AttemptReport { waiting: false, paced: false, has_alternative: false }) };
     static TIMED_OUT: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -60,17 +62,26 @@ impl AttemptScope {
         drop_attempt();
     }
 
+    /// The scope of the attempt that is being called or polled.
     #[inline]
-    pub(crate) fn current() -> Self {
+    pub fn current() -> Self {
         SCOPE.get()
     }
 
+    /// Gives a call the attempt's deadline, and marks a retry as returning.
     #[inline]
-    pub(crate) fn is_timing_out() -> bool {
+    pub fn apply(self, call: Call) -> Call {
+        Call { is_returning: call.is_returning || self.is_retry, ..call.deadline(self.deadline) }
+    }
+
+    /// Whether what is being dropped is so within [`time_out`](Self::time_out).
+    #[inline]
+    pub fn is_timing_out() -> bool {
         TIMED_OUT.get()
     }
 
-    pub(crate) fn report(change: impl FnOnce(&mut AttemptReport)) {
+    /// Adds to what the retry layer is told about the present poll.
+    pub fn report(change: impl FnOnce(&mut AttemptReport)) {
         let mut report = REPORT.get();
         change(&mut report);
         REPORT.set(report);

@@ -285,7 +285,9 @@ impl Capacity for Learner {
                 ..Self::default()
             };
         }
-        if verdict.is_unprocessed() || verdict == Verdict::TooLarge {
+        // A rejection with no reading came before the limiter, most likely.
+        let was_not_counted = verdict == Verdict::CallerFault && reading.budgets().is_empty();
+        if verdict.is_unprocessed() || verdict == Verdict::TooLarge || was_not_counted {
             self.void(call);
         }
         // nginx refuses with 503 by default, so with no budgets to go by that is a throttle too.

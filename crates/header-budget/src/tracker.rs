@@ -176,7 +176,7 @@ impl Tracker {
             if stretch.level > self.limit {
                 stretch = Stretch { level: self.limit, was_full: true, ..Stretch::default() };
             }
-            stretch.level -= self.filter.price(&entry.amounts);
+            stretch.level -= self.charge(&entry.amounts);
             stretch.amounts.iter_mut().zip(entry.amounts).for_each(|(sum, amount)| *sum += amount);
         }
         (stretch, time)
@@ -188,7 +188,9 @@ impl Tracker {
         (self.level, self.level_at) = (stretch.level, time);
         self.owed_per_call = self.price(&traffic.on_ending);
         let sends = ledger.between(self.anchor.0, ledger.end()).filter(|entry| entry.is_send());
-        self.unconfirmed = sends.map(|entry| self.price(&entry.amounts) + self.owed_per_call).sum();
+        self.unconfirmed = sends
+            .map(|entry| self.price(&entry.amounts).min(self.limit) + self.owed_per_call)
+            .sum();
 
         let (rate, (foreign, foreign_deviation)) = (self.usual_rate(), self.filter.foreign());
         let (sending, ending) = (&traffic.on_sending, &traffic.on_ending);
@@ -222,8 +224,13 @@ impl Tracker {
         self.filter.price(amounts).max(least)
     }
 
+    /// No provider takes more for one call than the whole budget, whatever cap the call asks for.
+    fn charge(&self, amounts: &Amounts) -> f64 {
+        self.filter.price(amounts).min(self.limit).max(-self.limit)
+    }
+
     pub(crate) fn record(&mut self, now: Seconds, amounts: &Amounts, is_send: bool) {
-        let price = self.filter.price(amounts);
+        let price = self.charge(amounts);
         (self.level, self.level_at) = (self.level(now) - price, now);
         self.own_count.1.iter_mut().zip(amounts).for_each(|(sum, amount)| *sum += amount);
         if is_send {

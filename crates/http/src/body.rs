@@ -1,4 +1,3 @@
-use std::collections::VecDeque;
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -12,6 +11,8 @@ use tower_leeway_core::{
     AttemptScope, BoxError, Deadline, Error, Failure, Permit, Timeout, Verdict,
 };
 use tower_leeway_signals::judge_grpc;
+
+use crate::ahead::ReadAhead;
 
 type NextFrame = Option<Result<Frame<Bytes>, BoxError>>;
 
@@ -33,12 +34,6 @@ pin_project! {
         Peeked { ahead: Box<ReadAhead<B>> },
         TimedOut,
     }
-}
-
-/// Frames that were read in order to judge a response, and whatever follows them.
-pub(crate) struct ReadAhead<B> {
-    pub(crate) frames: VecDeque<Result<Frame<Bytes>, BoxError>>,
-    pub(crate) rest: Option<Pin<Box<B>>>,
 }
 
 struct Silence {
@@ -80,6 +75,27 @@ impl<B> Body<B> {
 
     pub(crate) fn limit_silence(&mut self, limit: Duration) {
         self.silence = Some(Silence { limit, timer: None, counting: false });
+    }
+}
+
+impl<B: http_body::Body<Error: Into<BoxError>>> Body<B> {
+    /// Reads the start of a fresh body and keeps it for its reader, until `is_enough` says so of a
+    /// frame's data, the body ends, or `longest` has passed.
+    pub async fn read_ahead(
+        self,
+        longest: Duration,
+        mut is_enough: impl FnMut(&Bytes) -> bool,
+    ) -> Self {
+        let Source::Direct { body } = self.source else { return self };
+        let mut ahead = Box::new(ReadAhead::new(body));
+        std::future::poll_fn(|cx| ahead.poll_until(cx, longest, &mut is_enough)).await;
+        Self { source: Source::Peeked { ahead }, permit: self.permit, silence: self.silence }
+    }
+}
+
+impl<B> From<Bytes> for Body<B> {
+    fn from(bytes: Bytes) -> Self {
+        Self::after(ReadAhead::whole(bytes))
     }
 }
 

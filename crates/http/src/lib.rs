@@ -4,6 +4,7 @@
 //! These request extensions are read: `Cost`, `Priority`, `Deadline`, `Repeat`, `Key`, [`Tenant`]
 //! and [`Model`]. Responses come back with a [`Body`], which frees the call's slot when it ends.
 
+mod ahead;
 mod body;
 #[cfg(feature = "compression")]
 mod decode;
@@ -22,6 +23,8 @@ pub use body::Body;
 pub use decode::{Decoder, decode_start};
 pub use marks::{Model, ResponseExt, Settlement, Tenant};
 pub use peek::Peek;
+pub use request::strip_credentials;
+pub use response::{error_start, set_outcome};
 pub use tower_leeway_signals::{Answer, Dialect};
 
 /// The protocol of `http::Request` and `http::Response`.

@@ -1,5 +1,5 @@
-use http::header::{AUTHORIZATION, HOST};
-use http::{HeaderValue, Request};
+use http::header::{AUTHORIZATION, COOKIE, HOST};
+use http::{HeaderMap, HeaderValue, Request};
 use tower_leeway_core::{Call, Deadline, Key, KeyBy, Permit, ReadRequest, Repeat};
 
 use crate::{Http, Model, Settlement, Tenant};
@@ -16,6 +16,13 @@ const ACCOUNT_HEADERS: [&str; 7] = [
     "openai-organization",
     "openai-project",
 ];
+
+/// Removes every header that says whose account a call is for.
+pub fn strip_credentials(headers: &mut HeaderMap) {
+    for name in ACCOUNT_HEADERS.into_iter().chain([AUTHORIZATION.as_str(), COOKIE.as_str()]) {
+        headers.remove(name);
+    }
+}
 
 impl<B> ReadRequest<Request<B>> for Http {
     type Note = Option<Settlement>;

@@ -12,6 +12,7 @@ use tower_leeway_signals::{Answer, Signals, read_budgets};
 use crate::marks::{Attempts, Judgement};
 use crate::{Body, Http, Peek};
 
+#[diagnostic::do_not_recommend]
 impl<B> ReadResponse<Response<B>> for Http
 where
     B: http_body::Body<Error: Into<BoxError>>,
@@ -101,15 +102,25 @@ impl Http {
         let outcome =
             self.dialects().iter().find_map(|dialect| dialect.judge(answer)).unwrap_or(standing);
         if outcome != standing {
-            if earlier.is_none() {
-                record(response, Bytes::new(), false);
-            }
-            if let Some(judgement) = response.extensions_mut().get_mut::<Judgement>() {
-                judgement.outcome = outcome;
-            }
+            set_outcome(response, outcome);
         }
         outcome
     }
+}
+
+/// Replaces the verdict on a response, for the layers further out.
+pub fn set_outcome<B>(response: &mut Response<B>, outcome: Outcome) {
+    if response.extensions().get::<Judgement>().is_none() {
+        record(response, Bytes::new(), false);
+    }
+    if let Some(judgement) = response.extensions_mut().get_mut::<Judgement>() {
+        judgement.outcome = outcome;
+    }
+}
+
+/// The decoded start of an error's body, as it was read to judge it.
+pub fn error_start<B>(response: &Response<B>) -> Option<Bytes> {
+    response.extensions().get::<Judgement>().map(|judgement| judgement.body_start.clone())
 }
 
 /// Judges a response by the built-in rules, and leaves the result on it.

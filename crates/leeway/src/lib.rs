@@ -37,6 +37,7 @@
 //! | `async-openai` | `async_openai::service` |
 //! | `tonic` | `tonic::wrap`, for a gRPC channel |
 //! | `axum` | Layers for a server that protects itself |
+//! | `router` | Channels: failover, fallback and routing by cost |
 //! | `metrics` | `Metrics`, a listener that feeds the `metrics` crate |
 
 #[cfg(feature = "async-openai")]
@@ -66,6 +67,8 @@ pub use tower_leeway_http::{self as http, Http, Model, ResponseExt, Tenant};
 pub use tower_leeway_llm::{self as llm, LlmLayer};
 pub use tower_leeway_rate_limit::{self as rate_limit, Quota, RateLimitLayer};
 pub use tower_leeway_retry::{self as retry, Backoff, RetryLayer};
+#[cfg(feature = "router")]
+pub use tower_leeway_router as router;
 pub use tower_leeway_signals as signals;
 
 #[cfg(feature = "metrics")]

@@ -8,8 +8,8 @@ use http::HeaderMap;
 use http::header::CONTENT_TYPE;
 use http_body::{Frame, SizeHint};
 use pin_project_lite::pin_project;
-use tower_leeway_core::{BoxError, Failure, Key, Unit, Usage, Verdict};
-use tower_leeway_http::{Decoder, Settlement};
+use tower_leeway_core::{AttemptScope, BoxError, Failure, Key, Unit, Usage, Verdict};
+use tower_leeway_http::Decoder;
 
 use crate::history::History;
 use crate::scan::Scan;
@@ -22,6 +22,11 @@ impl Receipt {
     /// How the call ended, once it has.
     pub fn get(&self) -> Option<Settled> {
         self.0.get().copied()
+    }
+
+    /// Fills it in, unless that has been done.
+    pub fn set(&self, settled: Settled) {
+        self.0.get_or_init(|| settled);
     }
 }
 
@@ -49,13 +54,12 @@ impl fmt::Display for CutShort {
 
 impl std::error::Error for CutShort {}
 
-/// Ends a call once: at its body's end, or when dropped at any point before.
+/// Reads along a successful answer, and settles it once: at its end, or when dropped.
 pub(crate) struct Meter {
-    pub(crate) settlement: Settlement,
+    pub(crate) on_end: Option<Box<dyn FnOnce(Settled) + Send + Sync>>,
     pub(crate) history: Arc<History>,
     pub(crate) conversation: Option<Key>,
     pub(crate) fails_cut_answers: bool,
-    pub(crate) receipt: Option<Receipt>,
     /// Absent where the body is in a form that we cannot read.
     pub(crate) reader: Option<Decoder<Scan>>,
 }
@@ -67,24 +71,26 @@ enum End {
     Dropped,
 }
 
-impl Meter {
-    pub(crate) fn start_reading(&mut self, headers: &HeaderMap) -> Receipt {
-        let kind = headers.get(CONTENT_TYPE).map_or(&b"json"[..], |kind| kind.as_bytes());
-        let names =
-            |word: &[u8]| kind.windows(word.len()).any(|part| part.eq_ignore_ascii_case(word));
-        let is_stream = names(b"text/event-stream");
-        self.reader = (is_stream || names(b"json"))
-            .then(|| Decoder::new(headers, Scan::new(is_stream)))
-            .flatten();
-        self.receipt.insert(Receipt::default()).clone()
-    }
+pub(crate) fn reader(headers: &HeaderMap) -> Option<Decoder<Scan>> {
+    let is_stream = is_event_stream(headers);
+    let is_json = !headers.contains_key(CONTENT_TYPE) || type_names(headers, b"json");
+    (is_stream || is_json).then(|| Decoder::new(headers, Scan::new(is_stream)))?
+}
 
+/// Whether a response is a stream of server-sent events.
+pub fn is_event_stream(headers: &HeaderMap) -> bool {
+    type_names(headers, b"text/event-stream")
+}
+
+fn type_names(headers: &HeaderMap, word: &[u8]) -> bool {
+    let kind = headers.get(CONTENT_TYPE).map_or(&[][..], |kind| kind.as_bytes());
+    kind.windows(word.len()).any(|part| part.eq_ignore_ascii_case(word))
+}
+
+impl Meter {
     /// Returns whether the answer was cut short.
     fn settle(&mut self, end: End) -> bool {
-        let Some(receipt) = self.receipt.take() else {
-            self.settlement.finish(None, None);
-            return false;
-        };
+        let Some(on_end) = self.on_end.take() else { return false };
         let scan = self.reader.as_mut().map(Decoder::sink);
         let (is_whole, usage, id) = scan
             .as_ref()
@@ -99,15 +105,14 @@ impl Meter {
                 .chain(self.conversation)
                 .for_each(|id| self.history.remember(id, tokens));
         }
-        receipt.0.get_or_init(|| Settled { verdict: verdict.unwrap_or(Verdict::Success), usage });
-        self.settlement.finish(verdict, usage);
+        on_end(Settled { verdict: verdict.unwrap_or(Verdict::Success), usage });
         is_cut
     }
 }
 
 impl Drop for Meter {
     fn drop(&mut self) {
-        self.settle(End::Dropped);
+        self.settle(if AttemptScope::is_timing_out() { End::Broken } else { End::Dropped });
     }
 }
 
@@ -121,8 +126,13 @@ pin_project! {
 }
 
 impl<B: http_body::Body> Body<B> {
-    pub(crate) fn new(inner: B, meter: Option<Box<Meter>>) -> Self {
-        let mut body = Self { inner, meter };
+    /// Wraps a body that is not to be read.
+    pub fn unread(inner: B) -> Self {
+        Self { inner, meter: None }
+    }
+
+    pub(crate) fn metered(inner: B, meter: Meter) -> Self {
+        let mut body = Self { inner, meter: Some(Box::new(meter)) };
         if body.inner.is_end_stream()
             && let Some(mut meter) = body.meter.take_if(|meter| !meter.fails_cut_answers)
         {

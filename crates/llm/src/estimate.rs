@@ -103,7 +103,7 @@ pub(crate) fn estimate(
     }
 }
 
-fn model_in_path(path: &str) -> Option<&str> {
+pub(crate) fn model_in_path(path: &str) -> Option<&str> {
     let (_, rest) = MODEL_IN_PATH.iter().find_map(|marker| path.split_once(marker))?;
     let (model, _action) = rest.split_once('/').or_else(|| rest.split_once(':'))?;
     Some(model)

@@ -11,9 +11,9 @@ use tower_leeway_core::Repeat;
 use tower_leeway_http::{Model, Settlement};
 use tower_service::Service;
 
-use crate::body::Meter;
+use crate::body::{Meter, reader};
 use crate::history::History;
-use crate::{Body, Estimate, Tokenizer};
+use crate::{Body, Estimate, Receipt, Settled, Tokenizer};
 
 /// Marks each call with its `Model`, `Cost` and `Repeat`, unless it has them already, and settles
 /// the cost when the answer ends.
@@ -46,30 +46,60 @@ impl LlmLayer {
         crate::estimate::estimate(path, body, self.tokenizer.as_deref(), &self.history)
     }
 
-    fn mark<B: http_body::Body + Clone>(&self, request: &mut Request<B>) -> Option<Box<Meter>> {
+    /// Reads along the successful answer to an estimated call, and calls `on_end` once, when its
+    /// body ends or is dropped. This is for services that settle calls themselves, such as a router.
+    pub fn meter<B: http_body::Body>(
+        &self,
+        estimate: &Estimate,
+        response: Response<B>,
+        on_end: impl FnOnce(Settled) + Send + Sync + 'static,
+    ) -> Response<Body<B>> {
+        let meter = Meter {
+            on_end: Some(Box::new(on_end)),
+            history: self.history.clone(),
+            conversation: estimate.conversation,
+            fails_cut_answers: self.fails_cut_answers,
+            reader: estimate.cost.and_then(|_| reader(response.headers())),
+        };
+        response.map(|body| Body::metered(body, meter))
+    }
+
+    fn mark<B: http_body::Body + Clone>(&self, request: &mut Request<B>) -> Option<Marked> {
         let body =
             (request.method() == Method::POST).then(|| bytes_at_hand(request.body().clone()))?;
-        let Estimate { model, cost, is_stateless, conversation } =
-            self.estimate(request.uri().path(), &body);
+        let mut estimate = self.estimate(request.uri().path(), &body);
         let marks = request.extensions_mut();
-        if let Some(model) = model {
+        if let Some(model) = estimate.model.take() {
             marks.get_or_insert_with(|| Model::new(model));
         }
-        marks.get_or_insert(cost?);
-        if is_stateless {
+        marks.get_or_insert(estimate.cost?);
+        if estimate.is_stateless {
             marks.get_or_insert(Repeat::Stateless);
         }
         let settlement = Settlement::default();
         marks.insert(settlement.clone());
-        let (history, fails_cut_answers) = (self.history.clone(), self.fails_cut_answers);
-        Some(Box::new(Meter {
-            settlement,
-            history,
-            conversation,
-            fails_cut_answers,
-            receipt: None,
-            reader: None,
-        }))
+        Some(Marked { layer: self.clone(), estimate, ending: Ending(settlement) })
+    }
+}
+
+struct Marked {
+    layer: LlmLayer,
+    estimate: Estimate,
+    ending: Ending,
+}
+
+/// Ends the call when dropped, since a copy of the request may outlive it.
+struct Ending(Settlement);
+
+impl Ending {
+    fn finish(self, Settled { verdict, usage }: Settled) {
+        self.0.finish(Some(verdict), usage);
+    }
+}
+
+impl Drop for Ending {
+    fn drop(&mut self) {
+        self.0.finish(None, None);
     }
 }
 
@@ -122,8 +152,8 @@ where
     }
 
     fn call(&mut self, mut request: Request<ReqBody>) -> Self::Future {
-        let meter = self.layer.mark(&mut request);
-        ResponseFuture { inner: self.inner.call(request), meter }
+        let marked = self.layer.mark(&mut request);
+        ResponseFuture { inner: self.inner.call(request), marked }
     }
 }
 
@@ -132,7 +162,7 @@ pin_project! {
     pub struct ResponseFuture<F> {
         #[pin]
         inner: F,
-        meter: Option<Box<Meter>>,
+        marked: Option<Marked>,
     }
 }
 
@@ -144,13 +174,19 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let (result, mut meter) = (ready!(this.inner.poll(cx)), this.meter.take());
+        let (result, marked) = (ready!(this.inner.poll(cx)), this.marked.take());
         let mut response = result?;
-        if let Some(meter) = meter.as_mut().filter(|_| response.status().is_success()) {
-            let receipt = meter.start_reading(response.headers());
-            response.extensions_mut().insert(receipt);
-        }
-        Poll::Ready(Ok(response.map(|body| Body::new(body, meter))))
+        let Some(Marked { layer, estimate, ending }) =
+            marked.filter(|_| response.status().is_success())
+        else {
+            return Poll::Ready(Ok(response.map(Body::unread)));
+        };
+        let receipt = Receipt::default();
+        response.extensions_mut().insert(receipt.clone());
+        Poll::Ready(Ok(layer.meter(&estimate, response, move |settled| {
+            receipt.set(settled);
+            ending.finish(settled);
+        })))
     }
 }
 

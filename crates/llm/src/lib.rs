@@ -24,10 +24,16 @@ mod estimate;
 mod history;
 mod json_scan;
 mod layer;
+mod opening;
+mod price;
+mod rename;
 mod scan;
 mod usage;
 mod walk;
 
-pub use body::{Body, CutShort, Receipt, Settled};
+pub use body::{Body, CutShort, Receipt, Settled, is_event_stream};
 pub use estimate::{Estimate, Tokenizer};
 pub use layer::{Llm, LlmLayer, ResponseFuture};
+pub use opening::Opening;
+pub use price::{Money, ParseMoneyError, Price};
+pub use rename::rename_model;

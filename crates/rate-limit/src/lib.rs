@@ -27,13 +27,15 @@
 mod bucket;
 mod limiter;
 mod quota;
+mod set;
 mod window;
 
 use tower_leeway_core::{Gate, GateLayer, Gated, Key, Keys, Share, gate_layer};
 use tower_leeway_http::Http;
 
 pub use limiter::{QuotaLimiter, QuotaState};
-pub use quota::Quota;
+pub use quota::{ParseQuotaError, Quota};
+pub use set::QuotaSet;
 
 /// The service that [`RateLimitLayer`] makes.
 pub type RateLimit<S, P = Http> = Gated<S, P>;

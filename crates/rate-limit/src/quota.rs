@@ -1,3 +1,5 @@
+use std::fmt;
+use std::str::FromStr;
 use std::time::Duration;
 
 use tower_leeway_core::Unit;
@@ -95,3 +97,39 @@ impl Quota {
         }
     }
 }
+
+/// Reads `50/s`, `3000/min`, `40000 tokens/hour` or `9000 input-tokens/day`.
+impl FromStr for Quota {
+    type Err = ParseQuotaError;
+
+    fn from_str(text: &str) -> Result<Self, ParseQuotaError> {
+        let text = text.to_ascii_lowercase().replace('_', "");
+        let (amount, period) = text.split_once('/').ok_or(ParseQuotaError)?;
+        let (limit, unit) = amount.trim().split_once(' ').unwrap_or((amount.trim(), "requests"));
+        let limit = limit.parse().ok().filter(|limit| *limit > 0).ok_or(ParseQuotaError)?;
+        let quota = match period.trim() {
+            "s" | "sec" | "second" => Self::per_second(limit),
+            "m" | "min" | "minute" => Self::per_minute(limit),
+            "h" | "hour" => Self::per_hour(limit),
+            "d" | "day" => Self::per_day(limit),
+            _ => return Err(ParseQuotaError),
+        };
+        let units = [Unit::Requests, Unit::Tokens, Unit::InputTokens, Unit::OutputTokens];
+        let unit =
+            units.into_iter().find(|known| known.to_string() == unit.trim().replace('-', " "));
+        unit.map(|unit| quota.counting(unit)).ok_or(ParseQuotaError)
+    }
+}
+
+/// The error of reading a [`Quota`] from text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ParseQuotaError;
+
+impl fmt::Display for ParseQuotaError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("expected a quota above zero, such as 50/s, 3000/min or \"40000 tokens/day\"")
+    }
+}
+
+impl std::error::Error for ParseQuotaError {}

@@ -8,8 +8,8 @@ use std::time::Duration;
 use pin_project_lite::pin_project;
 use tokio::time::{Instant, Sleep, sleep_until};
 use tower_leeway_core::{
-    AttemptScope, BoxError, Deadline, Error, Event, Exchange, Outcome, ReadRequest, ReadResponse,
-    Reason, Refusal, Repeat, Timeout, Verdict,
+    AttemptReport, AttemptScope, BoxError, Deadline, Error, Event, Exchange, Outcome, ReadRequest,
+    ReadResponse, Reason, Refusal, Repeat, Timeout, Verdict,
 };
 use tower_service::Service;
 
@@ -70,7 +70,7 @@ struct Later<Res> {
 struct Ended<Res> {
     result: Judged<Res>,
     sent_at: Option<Instant>,
-    paced: bool,
+    report: AttemptReport,
 }
 
 fn after(start: Instant, duration: Duration) -> Instant {
@@ -141,7 +141,7 @@ impl<F, J> Attempt<F, J> {
         let this = self.project();
         let (polled, report) = scope.enter(|| this.exchange.poll(cx, protocol));
         if let Poll::Ready(result) = polled {
-            return Some(Ended { result, sent_at: *this.sent_at, paced: report.paced });
+            return Some(Ended { result, sent_at: *this.sent_at, report });
         }
         *this.sent_at =
             if report.waiting { None } else { this.sent_at.or_else(|| Some(Instant::now())) };
@@ -247,7 +247,8 @@ where
         mut outcome: Outcome,
     ) -> Option<Judged<P::Response>> {
         let this = self.project();
-        let (call, Ended { result, sent_at, paced }) = (this.call, ended);
+        let (call, Ended { result, sent_at, report }) = (this.call, ended);
+        let AttemptReport { paced, has_alternative, .. } = report;
         let refused = outcome.verdict == Verdict::Refused;
         call.attempts = call.attempts.saturating_sub(refused.into());
         call.later().next = None;
@@ -269,6 +270,7 @@ where
                     outcome,
                     repeat: layer.protocol.repeat(spare),
                     attempts: call.attempts,
+                    has_alternative,
                 };
                 later
                     .tab
@@ -314,7 +316,11 @@ where
         let now = Instant::now();
         let is_due = |time: Option<Instant>| time.is_some_and(|time| time <= now);
         let ended = |error: Error, sent_at| {
-            Poll::Ready(Some(Ended { result: Err(error), sent_at, paced: false }))
+            Poll::Ready(Some(Ended {
+                result: Err(error),
+                sent_at,
+                report: AttemptReport::default(),
+            }))
         };
         if is_due(timeouts[0]) {
             AttemptScope::time_out(|| this.attempt.set(None));

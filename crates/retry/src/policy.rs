@@ -26,6 +26,8 @@ pub struct Attempted {
     pub repeat: Repeat,
     /// How many attempts have been made, this one included.
     pub attempts: u32,
+    /// The next attempt would go to another upstream, as beneath a router.
+    pub has_alternative: bool,
 }
 
 /// A policy's answer. The attempt count, the deadline and the budget still apply.
@@ -50,7 +52,14 @@ impl Attempted {
             verdict => verdict.is_unprocessed() || self.repeat == Repeat::Safe,
         };
         let invited = self.outcome.should_retry == Some(true);
-        if invited || (harmless && self.outcome.is_transient()) {
+        let may_pass_elsewhere = match self.outcome.verdict {
+            Verdict::QuotaSpent | Verdict::KeyRefused | Verdict::TooLarge => true,
+            Verdict::Throttled | Verdict::Failed(_) => harmless || invited,
+            _ => false,
+        };
+        if self.has_alternative && may_pass_elsewhere {
+            Decision::RetryAfter(Duration::ZERO)
+        } else if invited || (harmless && self.outcome.is_transient()) {
             Decision::Retry
         } else {
             Decision::Stop
@@ -164,7 +173,7 @@ impl Tab {
             };
         }
         if !self.has_attempts_left(settings, attempted.attempts)
-            || wait > Some(settings.longest_wait)
+            || (wait > Some(settings.longest_wait) && !attempted.has_alternative)
         {
             return None;
         }

@@ -72,6 +72,23 @@ async fn throttles_and_callers_faults_neither_count_nor_reset_the_count() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn slow_answers_from_before_an_outage_do_not_hide_it_nor_do_they_invent_one() {
+    for (pattern, expected) in
+        [(&["500"][..], Open), (&["500", "200@9000", "200@9000", "200@9000", "200@9000"], Closed)]
+    {
+        let rig = Rig::new(Breaker::failures_in_a_row(5));
+        let paths = ["200@3050"; 30].into_iter().chain(pattern.iter().copied().cycle().take(30));
+        let call = async |(index, path)| {
+            sleep(millis(100) * index).await;
+            send(&rig.service, get(path)).await
+        };
+        let results = futures_util::future::join_all((0..).zip(paths).map(call)).await;
+        let sent = results.iter().flatten().count();
+        assert_eq!((rig.after("").await, sent), (expected, if expected == Open { 35 } else { 60 }));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_rate_needs_its_minimum_count_within_the_window() {
     let rig = Rig::new(Breaker::failure_rate(0.5, secs(10.0), 6));
     assert_eq!(rig.after("500 500 500 500 500").await, Closed);

@@ -127,6 +127,22 @@ async fn any_named_budget_admits_a_call_only_when_its_tokens_fit() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_call_with_an_absurd_cap_does_not_stall_those_after_it() {
+    let reading = status(200)
+        .header("x-ratelimit-limit-tokens", 6_000)
+        .header("x-ratelimit-remaining-tokens", 5_900)
+        .header("x-ratelimit-reset-tokens", "1s");
+    for (bare, longest) in [(400, 2.0), (200, 20.0)] {
+        let upstream = Upstream::replying([reading.clone(), status(bare), reading.clone()]);
+        let service = eager().layer(upstream.clone());
+        for cap in [0, 999_999_999, 0] {
+            send(&service, get("a").with(Cost::tokens(100).with_output(cap))).await.unwrap();
+        }
+        assert!(upstream.elapsed() < longest, "{:?}", upstream.times());
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_slow_first_call_does_not_hold_the_rest_back_for_long() {
     let upstream = Upstream::replying([status(200).after(secs(300.0))]);
     let service = HeaderBudgetLayer::default().layer(upstream.clone());

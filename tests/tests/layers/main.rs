@@ -12,4 +12,5 @@ mod line;
 mod rate;
 mod replay;
 mod retry;
+mod router;
 mod settlement;

@@ -1,4 +1,5 @@
 //! Bursts against providers whose limits the preset is not told.
 
+mod channels;
 mod paused;
 mod semaphore;

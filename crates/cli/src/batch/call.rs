@@ -1,22 +1,26 @@
 //! Makes one line's call, and says what to do about its result.
 
+use std::cell::Cell;
 use std::error::Error as StdError;
+use std::time::Duration;
 
-use bytes::Bytes;
-use http::Request;
-use http_body_util::{BodyExt, Full, Limited};
+use http::header::CONTENT_TYPE;
+use http_body_util::{BodyExt, Limited};
 use serde_json::Value;
-use tower::{Service, ServiceExt};
+use tower::ServiceExt;
 use tower_leeway::llm::Receipt;
-use tower_leeway::{BoxError, Error, Outcome, Reason, ResponseExt, Verdict};
+use tower_leeway::router::Routed;
+use tower_leeway::{Error, Outcome, Reason, ResponseExt, Verdict};
 use tower_leeway_sim::SIMULATED_HEADER;
 
-use super::endpoint::Endpoint;
 use super::input::Line;
-use super::output::{Problem, Record, Response, embeddable, line_id};
-use super::runner::LONGEST_WAIT;
-use crate::text::{brief, quoted};
+use super::output::{Problem, Record, Response, Routing, embeddable, line_id};
+use super::upstream::{Answer, LONGEST_WAIT, Upstream};
+use crate::text::{brief, explain, quoted};
 
+/// The waits, in seconds, after a 200 that only says the call was not processed. The retry layer
+/// has passed such an answer on by the time that its body shows this.
+const DISGUISED_WAITS: [u64; 6] = [1, 2, 4, 8, 16, 32];
 pub const LARGEST_ANSWER: usize = 256 << 20;
 
 pub enum Finished {
@@ -28,49 +32,62 @@ pub enum Finished {
     Unsent,
 }
 
-/// An error with its causes.
-pub fn explain(error: &(dyn StdError + 'static)) -> String {
-    let mut parts: Vec<_> = std::iter::successors(Some(error), |&error| error.source())
-        .map(ToString::to_string)
-        .collect();
-    parts.dedup();
-    parts.join(": ")
+pub async fn make(upstream: &Upstream, line: Line, is_stopping: &Cell<bool>) -> Finished {
+    for wait in DISGUISED_WAITS {
+        match make_once(upstream, &line, is_stopping).await {
+            Finished::Recorded(record) if is_disguised_refusal(&record) => {
+                Box::pin(tokio::time::sleep(Duration::from_secs(wait))).await;
+            }
+            finished => return finished,
+        }
+    }
+    make_once(upstream, &line, is_stopping).await
 }
 
-pub async fn make<S, B>(
-    service: S,
-    endpoint: &Endpoint,
-    line: Line,
-    is_stopping: impl Fn() -> bool,
-) -> Finished
-where
-    S: Service<Request<Full<Bytes>>, Response = http::Response<B>, Error = Error>,
-    B: http_body::Body<Error = BoxError>,
-{
-    let request = endpoint.request(&line);
-    let mut record = Record {
-        id: line_id(line.fingerprint),
-        custom_id: line.id,
-        simulated: None,
-        response: None,
-        error: None,
-    };
-    let sent = match request {
-        Ok(request) => service.oneshot(request).await,
+fn is_disguised_refusal(record: &Record) -> bool {
+    record.error.as_ref().is_some_and(|problem| problem.verdict.is_unprocessed())
+        && record.response.as_ref().is_some_and(|response| response.status_code == 200)
+}
+
+async fn make_once(upstream: &Upstream, line: &Line, is_stopping: &Cell<bool>) -> Finished {
+    let sent = match line.request() {
+        Ok(request) => upstream.sender.clone().oneshot(request).await,
         Err(error) => Err(Error::judged(error, |_| Verdict::CallerFault.into())),
     };
+    // Boxed, so that the thousands of calls that wait do not each carry room for it.
+    Box::pin(conclude(upstream, line, sent, is_stopping)).await
+}
+
+async fn conclude(
+    upstream: &Upstream,
+    line: &Line,
+    sent: Result<Answer, Error>,
+    is_stopping: &Cell<bool>,
+) -> Finished {
+    let mut record = Record {
+        id: line_id(line.fingerprint),
+        custom_id: line.id.clone(),
+        simulated: None,
+        routing: None,
+        response: None,
+        error: None,
+        was_passed_over: line.was_passed_over,
+    };
     let (outcome, message) = match sent {
-        Err(error) if error.refusal().is_some_and(|refusal| refusal.reason == Reason::Closed) => {
-            return Finished::Unsent;
-        }
-        Err(error) => (error.outcome(), explain(&error)),
-        Ok(response) => match read(response, endpoint, &mut record).await {
+        Err(error) => match error.refusal().map(|refusal| refusal.reason) {
+            Some(Reason::Closed) => return Finished::Unsent,
+            Some(Reason::SpendCap | Reason::ChannelsOut) => {
+                return Finished::Stop(error.to_string());
+            }
+            _ => (error.outcome(), explain(&error)),
+        },
+        Ok(response) => match read(response, upstream, &mut record).await {
             Some(failure) => failure,
             None => return Finished::Recorded(record),
         },
     };
 
-    let message = quoted(&endpoint.without_key(&message));
+    let message = quoted(&upstream.without_keys(&message));
     match (
         outcome.verdict,
         outcome.wait.filter(|wait| *wait > LONGEST_WAIT && outcome.is_transient()),
@@ -85,25 +102,29 @@ where
             "the provider takes no more calls for {} ({message})",
             brief(wait)
         )),
-        (verdict, _) if verdict.is_unprocessed() && is_stopping() => Finished::Unsent,
+        (verdict, _) if verdict.is_unprocessed() && is_stopping.get() => Finished::Unsent,
         (verdict, _) => Finished::Recorded(Record {
-            error: Some(Problem { code: verdict.as_str(), message }),
+            error: Some(Problem { code: verdict.as_str(), message, verdict }),
             ..record
         }),
     }
 }
 
 /// Puts the response in the record. Returns how it failed, if it did.
-async fn read<B>(
-    response: http::Response<B>,
-    endpoint: &Endpoint,
+async fn read(
+    response: Answer,
+    upstream: &Upstream,
     record: &mut Record,
-) -> Option<(Outcome, String)>
-where
-    B: http_body::Body<Error = BoxError>,
-{
+) -> Option<(Outcome, String)> {
     let (parts, body) = response.into_parts();
-    record.simulated = parts.headers.contains_key(SIMULATED_HEADER).then(|| endpoint.name.clone());
+    let routed = parts.extensions.get::<Routed>();
+    let is_simulated = parts.headers.contains_key(SIMULATED_HEADER);
+    record.simulated = upstream.names(routed).next().filter(|_| is_simulated).map(str::to_owned);
+    record.routing = routed.map(|routed| Routing {
+        channel: routed.channel.to_string(),
+        model: routed.model.as_deref().map(str::to_owned),
+        degraded: routed.is_degraded,
+    });
     let broken = |error: &(dyn StdError + 'static)| {
         let outcome = Verdict::Failed(tower_leeway::Failure::MayHaveRun).into();
         Some((
@@ -118,14 +139,22 @@ where
 
     let settled =
         parts.extensions.get::<Receipt>().and_then(Receipt::get).map(|settled| settled.verdict);
+    // A proxy's sign-in page, or a site's front page at a wrong address.
+    let is_page = parts
+        .headers
+        .get(CONTENT_TYPE)
+        .is_some_and(|kind| kind.as_bytes().starts_with(b"text/html"))
+        && body.trim_ascii_start().starts_with(b"<");
     let outcome = match settled {
+        _ if parts.status.is_redirection() || (is_page && parts.status.is_success()) => {
+            Verdict::CallerFault.into()
+        }
         Some(verdict) => verdict.into(),
-        None if parts.status.is_redirection() => Verdict::CallerFault.into(),
         None => parts.extensions.outcome(),
     };
     let failed = outcome.verdict != Verdict::Success;
     let text = String::from_utf8_lossy(&body);
-    let text = if failed { endpoint.without_key(&text).into() } else { text };
+    let text = if failed { upstream.without_keys(&text).into() } else { text };
     let request_id = ["x-request-id", "request-id"]
         .iter()
         .find_map(|name| parts.headers.get(*name)?.to_str().ok());
@@ -143,7 +172,7 @@ where
             .iter()
             .find_map(|path| json.pointer(path)?.as_str());
         let usual = if parts.status.is_success() {
-            Some("the answer holds an error or is cut short")
+            Some("the answer is a web page, holds an error or is cut short")
         } else {
             parts.status.canonical_reason()
         };

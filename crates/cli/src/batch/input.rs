@@ -8,10 +8,12 @@ use std::path::Path;
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
 use foldhash::HashMap;
-use http::Method;
+use http::header::{CONTENT_TYPE, USER_AGENT};
 use http::uri::PathAndQuery;
+use http::{HeaderValue, Method, Request};
 use serde::Deserialize;
 use serde_json::value::RawValue;
+use tower_leeway::Repeat;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
 
 use crate::text::{self, quoted};
@@ -28,6 +30,10 @@ pub struct Line {
     pub body: Bytes,
     /// Ties an answer to the request that it answers. It is stored, so it must never change.
     pub fingerprint: u64,
+    /// An earlier run answered lines after this one, so it may well have failed then.
+    pub was_passed_over: bool,
+    /// An earlier run gave up on its 5xx answers.
+    has_errored: bool,
 }
 
 #[derive(Deserialize)]
@@ -93,7 +99,25 @@ impl Line {
             path,
             body: Bytes::copy_from_slice(body.as_bytes()),
             fingerprint: hasher.digest(),
+            was_passed_over: false,
+            has_errored: false,
         })
+    }
+
+    pub fn request(&self) -> Result<Request<Bytes>, http::Error> {
+        let mut request = Request::builder().method(&self.method).uri(self.path.clone());
+        request = request.header(
+            USER_AGENT,
+            HeaderValue::from_static(concat!("leeway/", env!("CARGO_PKG_VERSION"))),
+        );
+        if !self.body.is_empty() {
+            request = request.header(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        }
+        if self.has_errored {
+            // Several lines that always fail would look like an outage, and be waited out.
+            request = request.extension(Repeat::Unsafe);
+        }
+        request.body(self.body.clone())
     }
 }
 
@@ -152,6 +176,7 @@ pub struct Known {
     pub fingerprint: u64,
     pub number: u32,
     pub is_answered: bool,
+    pub has_errored: bool,
 }
 
 pub struct Input {
@@ -161,12 +186,15 @@ pub struct Input {
 }
 
 impl Input {
-    /// Reads the whole file, and fails if any line is unusable.
-    pub fn check(path: &Path) -> anyhow::Result<Self> {
-        Self::read(path).with_context(|| path.display().to_string())
+    /// Reads the whole file, and fails if any line is broken or is not `usable`.
+    pub fn check(
+        path: &Path,
+        usable: &dyn Fn(&Line) -> anyhow::Result<()>,
+    ) -> anyhow::Result<Self> {
+        Self::read(path, usable).with_context(|| path.display().to_string())
     }
 
-    fn read(path: &Path) -> anyhow::Result<Self> {
+    fn read(path: &Path, usable: &dyn Fn(&Line) -> anyhow::Result<()>) -> anyhow::Result<Self> {
         let mut file = File::open(path)?;
         if !file.metadata()?.is_file() {
             // A pipe can be read only once.
@@ -182,6 +210,7 @@ impl Input {
         while lines.advance()? {
             let number = lines.number.try_into().context("it has too many lines")?;
             let checked = Line::parse(lines.text()).and_then(|line| {
+                usable(&line)?;
                 match known.entry(xxh3_128(line.id.as_bytes())) {
                     Entry::Occupied(first) => bail!(
                         "custom_id \"{}\" is already used on line {}",
@@ -193,6 +222,7 @@ impl Input {
                             fingerprint: line.fingerprint,
                             number,
                             is_answered: false,
+                            has_errored: false,
                         });
                         Ok(())
                     }
@@ -226,32 +256,41 @@ impl Input {
         self.known.get_mut(&xxh3_128(id.as_bytes()))
     }
 
-    /// The lines that have no answer yet.
+    pub fn answered(&self) -> u64 {
+        self.known.values().filter(|known| known.is_answered).count() as u64
+    }
+
+    /// The lines that have no answer yet. Those before the last answer go last, since a run of
+    /// lines that fail every time would keep the rest from being sent.
     pub fn unanswered(self) -> impl Iterator<Item = anyhow::Result<Line>> {
         let Self { file, known } = self;
-        // The table is the largest thing in memory, and a list in the file's order will now do.
-        let mut expected: Vec<_> = known
-            .into_iter()
-            .map(|(id, known)| (known.number, id as u64 ^ known.fingerprint, known.is_answered))
+        let answered = known.values().filter(|known| known.is_answered);
+        let last_answered = answered.map(|known| known.number).max().unwrap_or(0);
+        // The table is the largest thing in memory, and a list in the order of sending will now do.
+        let unanswered = known.into_iter().filter(|(_, known)| !known.is_answered);
+        let mut order: Vec<_> = unanswered
+            .map(|(id, it)| {
+                (it.number < last_answered, it.number, it.has_errored, id as u64 ^ it.fingerprint)
+            })
             .collect();
-        expected.sort_unstable();
-        let (mut lines, mut expected) =
-            (Lines::new(text::decoded(file), LONGEST_LINE), expected.into_iter());
-        let mut next = move || {
-            for (number, digest, is_answered) in expected.by_ref() {
-                let line = lines.advance()?.then(|| Line::parse(lines.text()).ok()).flatten();
-                let same = line.filter(|line| {
-                    xxh3_128(line.id.as_bytes()) as u64 ^ line.fingerprint == digest
-                });
-                let line = same.with_context(|| {
-                    format!("line {number} of the input changed during the run")
-                })?;
-                if !is_answered {
-                    return Ok(Some(line));
+        order.sort_unstable();
+
+        let mut reader = None::<Lines<_>>;
+        order.into_iter().map(move |(was_passed_over, number, has_errored, digest)| {
+            let lines = match &mut reader {
+                Some(lines) if lines.number < number.into() => lines,
+                other => {
+                    (&file).rewind()?;
+                    other.insert(Lines::new(text::decoded(file.try_clone()?), LONGEST_LINE))
                 }
-            }
-            Ok(None)
-        };
-        std::iter::from_fn(move || next().transpose())
+            };
+            while lines.number < number.into() && lines.advance()? {}
+            let line = Line::parse(lines.text()).ok();
+            let same = line
+                .filter(|line| xxh3_128(line.id.as_bytes()) as u64 ^ line.fingerprint == digest);
+            let line =
+                same.with_context(|| format!("line {number} of the input changed during the run"))?;
+            Ok(Line { was_passed_over, has_errored, ..line })
+        })
     }
 }

@@ -21,8 +21,19 @@ pub struct Record {
     /// Names the simulated provider that answered, if one did.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub simulated: Option<String>,
+    #[serde(flatten)]
+    pub routing: Option<Routing>,
     pub response: Option<Response>,
     pub error: Option<Problem>,
+    #[serde(skip)]
+    pub was_passed_over: bool,
+}
+
+#[derive(Serialize)]
+pub struct Routing {
+    pub channel: String,
+    pub model: Option<String>,
+    pub degraded: bool,
 }
 
 #[derive(Serialize)]
@@ -36,6 +47,8 @@ pub struct Response {
 pub struct Problem {
     pub code: &'static str,
     pub message: String,
+    #[serde(skip)]
+    pub verdict: tower_leeway::Verdict,
 }
 
 /// A body as one line of JSON: as it came if it is JSON, and otherwise as a string.

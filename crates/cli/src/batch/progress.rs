@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
-use tower_leeway::Stats;
 use tower_leeway::header_budget::HeaderBudgetHandle;
+use tower_leeway::llm::Money;
+use tower_leeway::router::{ChannelState, Totals};
 
 use super::output::Record;
+use super::upstream::Upstream;
 use crate::text::{brief, quoted, say};
 
 /// Where there is no terminal, a line is printed this often.
@@ -15,10 +17,9 @@ const LINE_INTERVAL: Duration = Duration::from_secs(5);
 /// The rate is measured over this long.
 const RATE_WINDOW: Duration = Duration::from_secs(20);
 
-pub struct Progress {
+pub struct Progress<'a> {
     bar: ProgressBar,
-    stats: Stats,
-    budgets: HeaderBudgetHandle,
+    upstream: &'a Upstream,
     total: u64,
     answered_before: u64,
     succeeded: u64,
@@ -28,21 +29,15 @@ pub struct Progress {
     recent: VecDeque<(Instant, u64)>,
 }
 
-impl Progress {
-    pub fn new(
-        total: u64,
-        answered_before: u64,
-        stats: Stats,
-        budgets: HeaderBudgetHandle,
-    ) -> Self {
+impl<'a> Progress<'a> {
+    pub fn new(total: u64, answered_before: u64, upstream: &'a Upstream) -> Self {
         let style = ProgressStyle::with_template("{bar:16} {wide_msg}")
             .unwrap_or_else(|_| ProgressStyle::default_bar());
         let (bar, started) = (ProgressBar::new(total).with_style(style), Instant::now());
         let (failed, recent) = (BTreeMap::new(), VecDeque::from([(started, answered_before)]));
         Self {
             bar,
-            stats,
-            budgets,
+            upstream,
             total,
             answered_before,
             succeeded: 0,
@@ -93,7 +88,7 @@ impl Progress {
         let rate = (done - done_then) as f64 / (now - since).as_secs_f64().max(1e-3);
         let left = Duration::try_from_secs_f64((self.total - done) as f64 / rate)
             .map_or("?".to_owned(), brief);
-        let throttled = self.stats.snapshot().throttled;
+        let throttled = self.upstream.stats.snapshot().throttled;
         let line = format!(
             "{done}/{} done, {rate:.1}/s, {}, 429s: {throttled}, {left} left",
             self.total,
@@ -110,7 +105,12 @@ impl Progress {
 
     /// The budget that is nearest to spent.
     fn budget_left(&self) -> String {
-        let budgets = self.budgets.learned().into_iter().flat_map(|(_, learned)| learned.budgets);
+        let learned = self
+            .upstream
+            .gates
+            .iter()
+            .flat_map(|gate| HeaderBudgetHandle::from(gate.clone()).learned());
+        let budgets = learned.flat_map(|(_, learned)| learned.budgets);
         let shares = budgets.map(|budget| (budget.level / budget.limit, budget.name));
         let tightest = shares.min_by(|a, b| a.0.total_cmp(&b.0));
         tightest.map_or("budget unknown".to_owned(), |(share, name)| {
@@ -121,7 +121,7 @@ impl Progress {
     pub fn summarise(&self) {
         self.bar.finish_and_clear();
         let (stats, elapsed, unsent) =
-            (self.stats.snapshot(), self.started.elapsed(), self.total - self.done());
+            (self.upstream.stats.snapshot(), self.started.elapsed(), self.total - self.done());
         let rate = self.succeeded as f64 / elapsed.as_secs_f64();
         say(format_args!(
             "{} succeeded, {} failed, {unsent} not done, in {} ({rate:.1}/s)",
@@ -141,6 +141,22 @@ impl Progress {
                 "tokens: {} in ({} cached), {} out",
                 stats.usage.input, stats.usage.cached_input, stats.usage.output
             ));
+        }
+        if let Some(router) = &self.upstream.router {
+            for ChannelState { name, totals, .. } in router.channels() {
+                let Totals { attempts, succeeded, usage, .. } = totals;
+                let cost = totals.cost.map(|cost| format!(", cost {cost}")).unwrap_or_default();
+                say(format_args!(
+                    "channel {name}: {attempts} calls, {succeeded} succeeded, tokens {} in, {} out{cost}",
+                    usage.input, usage.output
+                ));
+            }
+            if router.spent() > Money::ZERO {
+                say(format_args!("cost: {}", router.spent()));
+            }
+        }
+        if let Some(simulator) = &self.upstream.simulator {
+            say(crate::simulate::describe(&simulator.report()));
         }
         if !self.failed.is_empty() {
             let kinds: Vec<_> =

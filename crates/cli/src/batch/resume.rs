@@ -11,9 +11,9 @@ use serde::de::IgnoredAny;
 use tempfile::NamedTempFile;
 
 use super::call::LARGEST_ANSWER;
-use super::endpoint::{EMBEDDED, Endpoint};
 use super::input::{Input, Lines};
 use super::output::{ID_PREFIX, Output, line_id};
+use super::upstream::{EMBEDDED, Upstream};
 use crate::text::{self, quoted};
 
 /// Escaping can make an answer up to six times as long.
@@ -43,24 +43,24 @@ struct Found {
     kept_bytes: u64,
 }
 
-/// Marks the answered lines in `input`, and returns the file with their number.
-pub fn open(path: &Path, input: &mut Input, endpoint: &Endpoint) -> anyhow::Result<(Output, u64)> {
-    take_up(path, input, endpoint)
+/// Marks the answered lines in `input`, and returns the file.
+pub fn open(path: &Path, input: &mut Input, upstream: &Upstream) -> anyhow::Result<Output> {
+    take_up(path, input, upstream)
         .with_context(|| format!("cannot use {} as the output", path.display()))
 }
 
-fn take_up(path: &Path, input: &mut Input, endpoint: &Endpoint) -> anyhow::Result<(Output, u64)> {
+fn take_up(path: &Path, input: &mut Input, upstream: &Upstream) -> anyhow::Result<Output> {
     if fs::metadata(path).is_ok_and(|metadata| !metadata.is_file()) {
-        return Ok((Output::new(File::options().append(true).open(path)?, None), 0));
+        return Ok(Output::new(File::options().append(true).open(path)?, None));
     }
     let mut file = File::options().read(true).append(true).create(true).open(path)?;
     lock(&file)?;
-    let found = survey(&file, input, endpoint)
+    let found = survey(&file, input, upstream)
         .map_err(|error| anyhow::anyhow!("{error:#}; it was left as it is"))?;
     if found.kept_bytes != file.metadata()?.len() || !found.stale.is_empty() {
         file = rewrite(&fs::canonicalize(path)?, file, &found.stale)?;
     }
-    Ok((Output::new(file, found.is_simulated), found.answered))
+    Ok(Output::new(file, found.is_simulated))
 }
 
 /// Two runs on one file would each pay for every line.
@@ -72,7 +72,7 @@ fn lock(file: &File) -> anyhow::Result<()> {
     }
 }
 
-fn survey(file: &File, input: &mut Input, endpoint: &Endpoint) -> anyhow::Result<Found> {
+fn survey(file: &File, input: &mut Input, upstream: &Upstream) -> anyhow::Result<Found> {
     let (mut found, mut lines) = (Found::default(), Lines::new(text::decoded(file), LONGEST_LINE));
     while lines.advance()? {
         let number = lines.number;
@@ -88,8 +88,9 @@ fn survey(file: &File, input: &mut Input, endpoint: &Endpoint) -> anyhow::Result
         let known = input.find(&saved.custom_id).with_context(|| {
             format!("line {number} answers \"{id}\", which is not in the input")
         })?;
-        let succeeded = saved.error.is_none()
-            && saved.response.is_some_and(|response| (200..300).contains(&response.status_code));
+        let status = saved.response.map_or(0, |response| response.status_code);
+        let succeeded = saved.error.is_none() && (200..300).contains(&status);
+        known.has_errored = status >= 500;
         if !succeeded || known.is_answered {
             found.stale.insert(number);
             continue;
@@ -105,11 +106,11 @@ fn survey(file: &File, input: &mut Input, endpoint: &Endpoint) -> anyhow::Result
         );
         match &saved.simulated {
             Some(provider) => ensure!(
-                *provider == endpoint.name,
+                upstream.names(None).any(|name| name == provider),
                 "line {number} is a simulated answer, from another provider"
             ),
             None => ensure!(
-                endpoint.name != EMBEDDED,
+                upstream.names(None).all(|name| name != EMBEDDED),
                 "line {number} is a real answer, and simulated ones must not join it"
             ),
         }

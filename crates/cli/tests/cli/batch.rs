@@ -119,6 +119,22 @@ async fn a_line_that_may_have_been_billed_is_not_sent_again_in_the_same_run() {
     assert_eq!((&failed["error"]["code"], provider.seen().len()), (&json!("may_have_run"), 3));
 }
 
+#[tokio::test]
+async fn a_200_is_no_answer_if_it_is_a_throttle_or_a_web_page() {
+    use axum::response::{Html, IntoResponse};
+
+    let provider = Provider::start(|number, call| match number {
+        0 => axum::Json(json!({"error": {"code": 429}})).into_response(),
+        1 => Html("<p>Sign in</p>").into_response(),
+        _ => answer(call),
+    });
+    let (folder, provider) = (Folder::with_lines(1), provider.await);
+    let mut command = folder.batch(&["--url", &provider.url]);
+    run(&mut command).await.expect(1, "0 succeeded, 1 failed");
+    assert!(folder.read("out").contains("is a web page"));
+    run(&mut command).await.expect(0, "1 succeeded");
+}
+
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_full_disk_stops_the_spending_and_loses_no_answer() {

@@ -96,7 +96,7 @@ async fn simulated_answers_are_marked_and_never_mixed_with_real_ones() {
     let (mut simulated, mut real) =
         (folder.batch(&["--simulate"]), folder.batch(&["--url", &provider.url]));
     run(&mut simulated).await.expect(0, "are simulated");
-    run(&mut simulated).await.expect(0, "");
+    run(&mut simulated).await.expect(0, "has a simulated answer for each");
     assert!(folder.records().iter().all(|record| record["simulated"] == "embedded"));
     run(&mut real).await.expect(2, "is a simulated answer");
 
@@ -118,4 +118,25 @@ async fn answers_from_leeway_simulate_are_marked_too() {
         .await
         .expect(0, "are simulated");
     run(&mut folder.batch(&["--url", &provider.url])).await.expect(2, "is a simulated answer");
+}
+
+#[tokio::test]
+async fn lines_that_always_fail_do_not_keep_the_rest_from_being_sent() {
+    for status in [403, 500] {
+        let provider = Provider::start(move |_, call| match call.prompt().parse() {
+            Ok(..6) => failure(status, json!({})),
+            _ => answer(call),
+        });
+        let (folder, provider) = (Folder::with_lines(20), provider.await);
+        let earlier = |id: usize| {
+            let status = if id < 6 { status } else { 200 };
+            format!(
+                "{}\n",
+                json!({"custom_id": id.to_string(), "response": {"status_code": status}})
+            )
+        };
+        folder.write("out", (0..7).map(earlier).collect::<String>());
+        run(&mut folder.batch(&["--url", &provider.url])).await.expect(1, "13 succeeded, 6 failed");
+        assert_eq!((provider.seen()[0].prompt(), provider.seen().len()), ("7", 19));
+    }
 }

@@ -36,7 +36,7 @@ impl Gate {
         let observed = self.0.listeners.hear_every_call();
         let hold = must_hold || observed || self.0.needs.contains(Needs::ENDINGS);
         let timed = observed || self.0.needs.contains(Needs::TIME);
-        let call = call.deadline(scope.deadline);
+        let call = scope.apply(call);
         if call.deadline.is_some_and(|deadline| deadline.remaining().is_zero()) {
             return Entry::Refused(self.refused(call.key, Refusal::new(Reason::Deadline)));
         }
@@ -55,8 +55,7 @@ impl Gate {
                 return Ok(Arrival::Admitted(pass));
             }
             let reserve = || place.take().or_else(|| self.places()?.try_acquire_owned().ok());
-            let (id, place) =
-                state.join(moment, afterwards, (lane, &call, scope.is_retry), reserve)?;
+            let (id, place) = state.join(moment, afterwards, lane, &call, reserve)?;
             Ok(Arrival::Joined(id, place))
         });
         match arrival {

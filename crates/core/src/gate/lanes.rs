@@ -65,11 +65,7 @@ impl Capacities {
 }
 
 pub(super) fn graver(a: Option<Standing>, b: Option<Standing>) -> Option<Standing> {
-    a.into_iter().chain(b).max_by_key(|standing| match standing {
-        Standing::MayWait(refusal) => (0, refusal.wait),
-        Standing::NoNewCalls(refusal) => (1, refusal.wait),
-        Standing::Hopeless(refusal) => (2 + u8::from(refusal.wait.is_none()), refusal.wait),
-    })
+    a.into_iter().chain(b).max_by_key(Standing::gravity)
 }
 
 pub(super) type LaneId = usize;

@@ -25,6 +25,7 @@ pub use self::permit::Permit;
 use crate::time::TimeSource;
 use crate::{
     AttemptScope, Call, Capacity, Error, Event, Key, KeyBy, Listeners, Moment, Needs, Refusal,
+    Standing,
 };
 
 /// Capacities behind one lock and one bounded line. It admits a call to all of them or to none.
@@ -81,11 +82,24 @@ impl Gate {
     /// Takes a permit if there is room now and nobody is ahead. It never waits.
     pub fn try_acquire(&self, call: impl Into<Call>) -> Result<Permit, Error> {
         let call = call.into();
-        let admitted = self.locked(|state, moment, _| state.try_admit(moment, &call));
-        match admitted {
-            Ok(pass) => Ok(Permit::new(self.clone(), pass)),
-            Err(refusal) => Err(self.refused(call.key, refusal)),
-        }
+        self.offer(call).map_err(|standing| self.refused(call.key, standing.refusal()))
+    }
+
+    /// As [`try_acquire`](Self::try_acquire), for a call that has other gates to try: a miss says
+    /// whether it could wait, and is not reported as a refusal.
+    pub fn offer(&self, call: Call) -> Result<Permit, Standing> {
+        let pass = self.locked(|state, moment, _| {
+            let lane = state.room(moment, &call)?;
+            let pass = state.charge(moment, lane, call.cost);
+            state.hold(&pass);
+            Ok(pass)
+        })?;
+        Ok(Permit::new(self.clone(), pass))
+    }
+
+    /// What would keep a call from going now, if anything. It takes nothing.
+    pub fn obstacle(&self, call: Call) -> Option<Standing> {
+        self.locked(|state, moment, _| state.room(moment, &call).err())
     }
 
     /// Waits in line for a permit. The place is taken now, and dropping the future gives it up.
@@ -100,6 +114,13 @@ impl Gate {
     /// How many calls wait and run.
     pub fn state(&self) -> GateState {
         self.0.state.lock().counts()
+    }
+
+    /// Changes the line's places, unless producers wait for them. Nobody loses a place by it.
+    pub fn set_places(&self, places: usize) {
+        if self.0.places.is_none() {
+            self.0.state.lock().set_places(places);
+        }
     }
 
     /// Refuses all who wait and all who come later. Calls in flight go on to their end.

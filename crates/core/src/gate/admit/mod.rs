@@ -96,20 +96,23 @@ impl State {
         self.lanes[pass.lane].users += 1;
     }
 
-    pub(super) fn try_admit(
+    /// The lane in which a call has room now, or else what is in its way.
+    pub(super) fn room(
         &mut self,
         moment: &mut Moment<'_>,
         call: &Call,
-    ) -> Result<Pass, Refusal> {
+    ) -> Result<LaneId, Standing> {
         moment.now();
-        let lane = self.lane(moment, call.key)?;
-        if !self.has_room(moment, lane, call) {
-            let standing = self.standing(moment, lane, call.cost);
-            return Err(self.refusal_without_waiting(moment, lane, call, standing));
+        let lane = self.lane(moment, call.key).map_err(Standing::Hopeless)?;
+        if self.has_room(moment, lane, call) {
+            return Ok(lane);
         }
-        let pass = self.charge(moment, lane, call.cost);
-        self.hold(&pass);
-        Ok(pass)
+        let standing = self.standing(moment, lane, call.cost);
+        Err(self.with_forecast(moment, lane, call, standing))
+    }
+
+    pub(super) fn set_places(&mut self, places: usize) {
+        self.line.places = places;
     }
 
     fn standing(&mut self, moment: &mut Moment<'_>, lane: LaneId, cost: Cost) -> Option<Standing> {

@@ -168,20 +168,22 @@ impl State {
     }
 
     /// Explains why a call cannot go now, with the wait that it would have had.
-    pub(super) fn refusal_without_waiting(
+    pub(super) fn with_forecast(
         &mut self,
         moment: &mut Moment<'_>,
         lane: LaneId,
         call: &Call,
         standing: Option<Standing>,
-    ) -> Refusal {
+    ) -> Standing {
         let refusal = match standing {
-            Some(Standing::Hopeless(refusal) | Standing::NoNewCalls(refusal)) => return refusal,
+            Some(turned_away @ (Standing::Hopeless(_) | Standing::NoNewCalls(_))) => {
+                return turned_away;
+            }
             Some(Standing::MayWait(refusal)) => refusal,
             None => Refusal::new(Reason::Busy),
         };
         let forecast = Some(self.forecast(moment, lane, call)).filter(|wait| !wait.is_zero());
-        refusal.with_wait(refusal.wait.max(forecast))
+        Standing::MayWait(refusal.with_wait(refusal.wait.max(forecast)))
     }
 
     /// Puts a call that has no room in the line, or says why not.
@@ -190,17 +192,18 @@ impl State {
         &mut self,
         moment: &mut Moment<'_>,
         afterwards: &mut Afterwards,
-        (lane, call, is_retry): (LaneId, &Call, bool),
+        lane: LaneId,
+        call: &Call,
         reserve: impl FnOnce() -> Option<OwnedSemaphorePermit>,
     ) -> Result<(WaiterId, Option<OwnedSemaphorePermit>), Refusal> {
         let standing = self.standing(moment, lane, call.cost);
         let turned_away = match standing {
             Some(Standing::Hopeless(_)) => true,
-            Some(Standing::NoNewCalls(_)) => !is_retry,
+            Some(Standing::NoNewCalls(_)) => !call.is_returning,
             Some(Standing::MayWait(_)) | None => false,
         };
         if turned_away || self.line.places == 0 {
-            return Err(self.refusal_without_waiting(moment, lane, call, standing));
+            return Err(self.with_forecast(moment, lane, call, standing).refusal());
         }
 
         let patience = call.deadline.map(|deadline| deadline.remaining());
@@ -217,7 +220,7 @@ impl State {
             let reason = if too_late { Reason::Deadline } else { Reason::LineFull };
             return Err(Refusal {
                 reason,
-                ..self.refusal_without_waiting(moment, lane, call, standing)
+                ..self.with_forecast(moment, lane, call, standing).refusal()
             });
         }
 
@@ -304,12 +307,16 @@ impl State {
         waker: &mut Option<Waker>,
         runtime: Option<&Handle>,
     ) -> Option<Claim> {
-        let Waiter { place, since, status, .. } = self.waiting.waiters[id];
+        let Waiter { place, since, status, deadline, .. } = self.waiting.waiters[id];
         let now = moment.now();
         match status {
             Status::Refused(refusal) => {
                 self.waiting.waiters.remove(id);
                 return Some(Claim::Refused(refusal));
+            }
+            _ if deadline.is_some_and(|deadline| deadline <= now) => {
+                *waker = self.leave(id);
+                return Some(Claim::Refused(Refusal::new(Reason::Deadline)));
             }
             // A pause or an open breaker may have come since the grant.
             Status::Granted { .. } if self.fits(moment, place.lane, [place.cost.into(); 2]) => {
@@ -340,7 +347,7 @@ impl State {
         let now = moment.now();
         self.waiting.queue.unpark_due(now);
         self.waiting.lend_on(now);
-        self.refuse_due_before(now, None, afterwards);
+        self.refuse_due_before(now + Duration::from_nanos(1), None, afterwards);
         let mut global_wait = Wait::None;
         while global_wait == Wait::None
             && let Some(ticket) = self.waiting.queue.first()
@@ -349,7 +356,7 @@ impl State {
         }
 
         let waiting = &mut self.waiting;
-        let deadline = waiting.deadlines.first().map(|&(time, _)| time + Duration::from_nanos(1));
+        let deadline = waiting.deadlines.first().map(|&(time, _)| time);
         let times = [global_wait.time(), waiting.queue.next_due(), waiting.lend_on(now), deadline];
         if let Some(time) = times.into_iter().flatten().min() {
             waiting.timers.set(time, now, &mut afterwards.arm);

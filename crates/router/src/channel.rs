@@ -1,0 +1,176 @@
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tower_leeway_circuit_breaker::{BreakerState, Circuit, CircuitBreakerHandle};
+use tower_leeway_concurrency::{ConcurrencyHandle, Slots};
+use tower_leeway_core::{Gate, GateBuilder, Share};
+use tower_leeway_llm::Price;
+use tower_leeway_rate_limit::{Quota, QuotaSet};
+
+use crate::account::Account;
+use crate::{Caps, Endpoint, Totals, Wallet};
+
+/// One account at one provider, and what it may be used for.
+#[derive(Clone, Debug)]
+pub struct Channel {
+    pub(crate) name: Arc<str>,
+    pub(crate) endpoint: Endpoint,
+    /// `None` for any model.
+    pub(crate) models: Option<Vec<Arc<str>>>,
+    pub(crate) renames: HashMap<Arc<str>, Arc<str>>,
+    pub(crate) prices: HashMap<Arc<str>, Price>,
+    pub(crate) priority: i32,
+    pub(crate) weight: u32,
+    pub(crate) quotas: Vec<Quota>,
+    pub(crate) concurrency: usize,
+    pub(crate) caps: Caps,
+}
+
+impl Channel {
+    /// A channel for any model, with priority 0, weight 1 and 1,000 slots. Its limits are learned.
+    pub fn new(name: impl Into<Arc<str>>, endpoint: Endpoint) -> Self {
+        Self {
+            name: name.into(),
+            endpoint,
+            models: None,
+            renames: HashMap::default(),
+            prices: HashMap::default(),
+            priority: 0,
+            weight: 1,
+            quotas: Vec::new(),
+            concurrency: 1_000,
+            caps: Caps::default(),
+        }
+    }
+
+    /// Serves only these models, and those that it renames.
+    #[must_use]
+    pub fn models(self, models: impl IntoIterator<Item: Into<Arc<str>>>) -> Self {
+        Self { models: Some(models.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// Asks the provider for `theirs` when a caller asks for `ours`.
+    #[must_use]
+    pub fn rename(mut self, ours: impl Into<Arc<str>>, theirs: impl Into<Arc<str>>) -> Self {
+        self.renames.insert(ours.into(), theirs.into());
+        self
+    }
+
+    /// Sets its own price for a model.
+    #[must_use]
+    pub fn price(mut self, model: impl Into<Arc<str>>, price: Price) -> Self {
+        self.prices.insert(model.into(), price);
+        self
+    }
+
+    /// Lower priorities are used first.
+    #[must_use]
+    pub fn priority(self, priority: i32) -> Self {
+        Self { priority, ..self }
+    }
+
+    /// Its share of the calls for which several channels of one priority have room.
+    #[must_use]
+    pub fn weight(self, weight: u32) -> Self {
+        Self { weight, ..self }
+    }
+
+    /// Adds a quota over all of its models, on top of whatever is learned.
+    #[must_use]
+    pub fn quota(mut self, quota: Quota) -> Self {
+        self.quotas.push(quota);
+        self
+    }
+
+    /// Limits its calls in flight.
+    #[must_use]
+    pub fn concurrency(self, concurrency: usize) -> Self {
+        Self { concurrency, ..self }
+    }
+
+    /// Caps what is spent on it.
+    #[must_use]
+    pub fn caps(self, caps: Caps) -> Self {
+        Self { caps, ..self }
+    }
+
+    pub(crate) fn serves(&self, model: Option<&str>) -> bool {
+        let (Some(models), Some(model)) = (&self.models, model) else {
+            return self.models.is_none();
+        };
+        self.renames.contains_key(model) || models.iter().any(|served| **served == *model)
+    }
+
+    pub(crate) fn named_models(&self) -> impl Iterator<Item = &Arc<str>> {
+        self.models.iter().flatten().chain(self.renames.keys()).chain(self.prices.keys())
+    }
+}
+
+/// What a channel has learned and spent. It outlives a reload.
+#[derive(Debug)]
+pub(crate) struct Live {
+    pub(crate) gate: Gate,
+    pub(crate) wallet: Wallet,
+    pub(crate) totals: Mutex<Totals>,
+}
+
+impl Live {
+    pub(crate) fn new(gate: GateBuilder, circuit: Circuit, wallet: Option<Wallet>) -> Self {
+        let gate = gate.global(Slots::from(0)).global(QuotaSet::default());
+        let gate = gate.per_key(circuit).per_key(Account::default()).build();
+        let wallet = wallet.unwrap_or_else(|| Wallet::new(Caps::default()));
+        Self { gate, wallet, totals: Mutex::default() }
+    }
+
+    pub(crate) fn configure(&self, channel: &Channel, places: usize, has_others: bool) {
+        let gate = &self.gate;
+        gate.set_places(places);
+        gate.update(Share::Global, |set: &mut QuotaSet, moment| {
+            set.replace(&channel.quotas, moment.now())
+        });
+        gate.update(Share::PerKey, |account: &mut Account, _| {
+            account.takes_out = has_others && !channel.endpoint.uses_callers_key();
+            // New settings may well have a new key.
+            account.bring_back();
+        });
+        ConcurrencyHandle::from(gate.clone()).set_limit(Share::Global, channel.concurrency);
+        self.wallet.set_caps(channel.caps);
+    }
+}
+
+/// A channel in use.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ChannelState {
+    /// Its name.
+    pub name: Arc<str>,
+    /// Its address and key.
+    pub endpoint: Endpoint,
+    /// Its gate, for its counts, and to make a handle from.
+    pub gate: Gate,
+    /// The quotas that it was given.
+    pub quotas: Vec<Quota>,
+    /// Its attempts that have ended.
+    pub totals: Totals,
+}
+
+impl ChannelState {
+    /// The most troubled of its models' breakers.
+    pub fn breaker(&self) -> BreakerState {
+        let handle = CircuitBreakerHandle::from(self.gate.clone());
+        let states = self.gate.keys().into_iter().map(|key| handle.state(key));
+        let trouble =
+            |state: &BreakerState| (*state == BreakerState::Open, *state == BreakerState::HalfOpen);
+        states.max_by_key(trouble).unwrap_or(BreakerState::Closed)
+    }
+
+    /// Whether its account is spent, or its key refused, for any model.
+    pub fn is_out(&self) -> bool {
+        let mut is_out = false;
+        for key in self.gate.keys() {
+            self.gate.inspect(key, |account: &mut Account, _| is_out |= account.is_out());
+        }
+        is_out
+    }
+}
