@@ -7,6 +7,7 @@ macro_rules! pages {
 pages! {
     readme: "../../README.md",
     channels: "../../docs/channels.md",
+    gateway: "../../docs/gateway.md",
     layers: "../../docs/layers.md",
     providers: "../../docs/providers.md",
     testing: "../../docs/testing.md",

@@ -1,4 +1,4 @@
-//! Ctrl-C, and on Unix SIGTERM.
+//! Ctrl-C, and on Unix SIGTERM and SIGHUP.
 
 use std::io;
 
@@ -34,5 +34,24 @@ impl Interrupts {
 
     pub async fn next(&mut self) {
         self.0.recv().await;
+    }
+}
+
+/// SIGHUP, where there is one.
+pub struct Hangups(#[cfg(unix)] Signal);
+
+impl Hangups {
+    pub fn listen() -> io::Result<Self> {
+        Ok(Self(
+            #[cfg(unix)]
+            signal(SignalKind::hangup())?,
+        ))
+    }
+
+    pub async fn next(&mut self) {
+        #[cfg(unix)]
+        self.0.recv().await;
+        #[cfg(not(unix))]
+        std::future::pending::<()>().await;
     }
 }

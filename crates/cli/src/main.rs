@@ -3,13 +3,15 @@
 mod batch;
 mod inspect;
 mod interrupts;
+mod serve;
 mod settings;
 mod simulate;
 mod text;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use tracing_subscriber::EnvFilter;
 
 /// Calls rate-limited APIs at their full quota, with no limits configured.
 #[derive(Parser)]
@@ -17,10 +19,16 @@ use clap::Parser;
 enum Command {
     /// Sends a file of calls in OpenAI's Batch format, and saves the answers
     Batch(batch::Arguments),
+    /// Runs a gateway that any SDK can point at
+    Serve(serve::Arguments),
+    /// Checks a settings file
+    Check(serve::CheckArguments),
     /// Explains what a raw HTTP response on standard input says about limits
     Inspect(inspect::Arguments),
     /// Serves a simulated provider with real quotas
     Simulate(simulate::Arguments),
+    /// Prints the script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 /// The exit code for bad arguments or files, which is also clap's.
@@ -32,6 +40,18 @@ async fn main() -> ExitCode {
     let _ = rlimit::increase_nofile_limit(1 << 16);
     let result = match Command::parse() {
         Command::Batch(arguments) => batch::run(arguments).await,
+        Command::Serve(arguments) => {
+            log_warnings();
+            serve::run(arguments).await
+        }
+        Command::Check(arguments) => serve::check(arguments),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "leeway", &mut script);
+            std::io::Write::write_all(&mut std::io::stdout(), &script)
+                .map(|()| ExitCode::SUCCESS)
+                .map_err(Into::into)
+        }
         Command::Inspect(arguments) => inspect::run(&arguments),
         Command::Simulate(arguments) => simulate::run(arguments).await,
     };
@@ -39,4 +59,11 @@ async fn main() -> ExitCode {
         text::say(format_args!("error: {error:#}"));
         ExitCode::from(UNUSABLE)
     })
+}
+
+/// `LEEWAY_LOG=leeway=debug` shows every wait, retry and reading.
+fn log_warnings() {
+    let filter = EnvFilter::try_from_env("LEEWAY_LOG").unwrap_or_else(|_| "leeway=warn".into());
+    let log = tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false);
+    log.with_writer(std::io::stderr).log_internal_errors(false).init();
 }

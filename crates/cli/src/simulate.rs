@@ -16,7 +16,7 @@ use crate::text::{self, brief, say};
 #[derive(Args)]
 pub struct Arguments {
     /// The address to serve on; port 0 picks a free one
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8001")]
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8001", value_parser = text::address)]
     listen: SocketAddr,
     /// Whose habits to copy
     #[arg(long, value_enum, default_value = "openai")]

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, Read, Write};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
@@ -39,6 +40,13 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     parsed
         .or((text == "0").then_some(Duration::ZERO))
         .ok_or_else(|| "expected a duration such as 300ms, 30s or 1h30m".to_owned())
+}
+
+/// Parses an address to listen on. A port alone is on loopback.
+pub fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    let port = text.strip_prefix("localhost:").unwrap_or(text).trim_start_matches(':').parse();
+    let on_loopback = port.map(|port: u16| SocketAddr::from(([127, 0, 0, 1], port)));
+    on_loopback.or_else(|_| text.parse()).map_err(|_| "expected an address such as 127.0.0.1:8080")
 }
 
 /// A duration for people: `850ms`, `12.3s`, `4m05s` or `2h10m`.

@@ -146,6 +146,11 @@ impl<S> RouterBuilder<S> {
         self
     }
 
+    /// Whether any channel calls with a key of its own.
+    pub fn holds_keys(&self) -> bool {
+        self.channels.iter().any(|(channel, _)| channel.endpoint.has_key())
+    }
+
     /// Makes the router.
     pub fn build(self) -> Result<Router<S>, BuildError> {
         self.into_table(None).map(Router::new)

@@ -66,8 +66,15 @@ pub(crate) fn success(call: &Call, charge: &Charge, serial: u64) -> Response<Ful
         let content = [json!({"type": "text", "text": TEXT})];
         let message = json!({"id": format!("msg_simulated_{serial}"), "type": "message", "role": "assistant",
             "model": model, "content": content, "stop_reason": "end_turn", "usage": usage});
+        let mut opening = message.clone();
+        (opening["content"], opening["stop_reason"]) = (json!([]), Value::Null);
+        opening["usage"]["output_tokens"] = json!(1);
         let events = vec![
-            json!({"type": "message_start", "message": message}),
+            json!({"type": "message_start", "message": opening}),
+            json!({"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}}),
+            json!({"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": TEXT}}),
+            json!({"type": "content_block_stop", "index": 0}),
+            json!({"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": output}}),
             json!({"type": "message_stop"}),
         ];
         (message, events)

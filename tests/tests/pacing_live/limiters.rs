@@ -68,10 +68,10 @@ async fn nginx_limit_req() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "needs node, and `npm ci` in tests/express"]
+#[ignore = "needs node, and `npm ci` in tests/node"]
 async fn express_rate_limit() {
     let mut command = Command::new("node");
-    command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/express/server.mjs")).stdout(Stdio::piped());
+    command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/node/express.mjs")).stdout(Stdio::piped());
     let mut node = command.kill_on_drop(true).spawn().expect("node is not on the PATH");
     let mut lines = BufReader::new(node.stdout.take().unwrap()).lines();
     let address: SocketAddr = lines.next_line().await.unwrap().unwrap().parse().unwrap();

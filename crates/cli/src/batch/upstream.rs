@@ -56,11 +56,13 @@ where
     S: Clone + Send + Sync + 'static,
     B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
-    BoxCloneSyncService::new(client.map_err(Into::into).map_result(move |result: Result<_, BoxError>| {
-        let result = result.map(boxed);
-        contact.lock().observe(&result);
-        result
-    }))
+    BoxCloneSyncService::new(client.map_err(Into::into).map_result(
+        move |result: Result<_, BoxError>| {
+            let result = result.map(boxed);
+            contact.lock().observe(&result);
+            result
+        },
+    ))
 }
 
 fn endpoint(arguments: &Arguments) -> anyhow::Result<Endpoint> {
@@ -110,7 +112,9 @@ impl Upstream {
             let sender = BoxCloneService::new(service_fn(move |mut request: Request<Bytes>| {
                 let unusable = |error| Error::judged(error, |_| Verdict::CallerFault.into());
                 match aimed.aim(&mut request) {
-                    Ok(()) => service.clone().oneshot(request.map(Full::new)).map_ok(boxed).left_future(),
+                    Ok(()) => {
+                        service.clone().oneshot(request.map(Full::new)).map_ok(boxed).left_future()
+                    }
                     Err(error) => std::future::ready(Err(unusable(error))).right_future(),
                 }
             }));

@@ -5,3 +5,4 @@ mod channels;
 mod inspect;
 mod resume;
 mod rig;
+mod serve;

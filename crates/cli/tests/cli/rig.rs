@@ -58,6 +58,7 @@ pub fn signal(child: &Child, signal: rustix::process::Signal) {
 #[derive(Clone)]
 pub struct Seen {
     pub parts: Parts,
+    pub text: String,
     pub body: Value,
 }
 
@@ -92,9 +93,10 @@ impl Provider {
         let url = format!("http://{}", listener.local_addr().unwrap());
         let (seen, hold_from) = (watch::Sender::new(Vec::new()), watch::Sender::new(usize::MAX));
         let state = Arc::new((script, seen.clone(), hold_from.clone()));
-        let handler = async move |parts: Parts, body: String| {
+        let handler = async move |parts: Parts, text: String| {
             let (script, seen, hold_from) = &*state;
-            let (call, mut number) = (Seen { parts, body: body.parse().unwrap_or_default() }, 0);
+            let (call, mut number) =
+                (Seen { parts, body: text.parse().unwrap_or_default(), text }, 0);
             seen.send_modify(|seen| {
                 number = seen.len();
                 seen.push(call.clone());

@@ -1,0 +1,92 @@
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{HeaderMap, Request, StatusCode};
+use tokio::time::Instant;
+use tower_leeway::core::{Permit, Reading};
+use tower_leeway::router::Bill;
+use tower_leeway::signals::read_budgets;
+use tower_leeway::{Error, Verdict};
+
+use crate::gateway::Shared;
+use crate::tenant::Tenant;
+use crate::usage_log::Entry;
+
+/// One call's account. However the call ends, dropping this settles the tenant's quotas and puts
+/// the call in the metrics and the usage log.
+pub(crate) struct Tab {
+    shared: Arc<Shared>,
+    tenant: Option<Arc<Tenant>>,
+    permit: Permit,
+    started: Instant,
+    /// Absent if the caller hung up first.
+    status: Option<StatusCode>,
+    /// Only for the usage log.
+    details: Option<Box<(Option<String>, Reading<'static>)>>,
+    pub(crate) bill: Bill,
+    pub(crate) is_inference: bool,
+}
+
+impl Tab {
+    pub(crate) fn new(shared: Arc<Shared>, tenant: Option<Arc<Tenant>>) -> Self {
+        let (permit, started, bill) = (Permit::default(), Instant::now(), Bill::default());
+        let details = shared.usage_log.as_ref().map(|_| Box::default());
+        Self { shared, tenant, permit, started, status: None, details, bill, is_inference: false }
+    }
+
+    /// Estimates the call, charges it to its tenant, and marks it for the router.
+    pub(crate) async fn open(&mut self, request: &mut Request<Bytes>) -> Result<(), Error> {
+        let estimate = self.shared.router.estimate(request);
+        self.is_inference = estimate.cost.is_some();
+        if let Some(details) = &mut self.details {
+            details.0.clone_from(&estimate.model);
+        }
+        let marks = request.extensions_mut();
+        if let Some(tenant) = &self.tenant {
+            self.permit = tenant.admit(estimate.cost.unwrap_or_default(), marks).await?;
+        }
+        marks.insert(estimate);
+        marks.insert(self.bill.clone());
+        Ok(())
+    }
+
+    pub(crate) fn answered(&mut self, status: StatusCode, headers: Option<&HeaderMap>) {
+        self.status = Some(status);
+        if let Some((details, headers)) = self.details.as_mut().zip(headers) {
+            details.1 = read_budgets(headers).into_owned();
+        }
+    }
+}
+
+impl Drop for Tab {
+    fn drop(&mut self) {
+        let (shared, mut was_sent, mut is_reported) = (&self.shared, false, true);
+        self.bill.for_each(|attempt| {
+            was_sent = true;
+            is_reported &=
+                attempt.usage.is_some() || attempt.verdict.is_some_and(Verdict::is_unprocessed);
+            shared.monitors.attempted(attempt);
+        });
+        let tenant = self.tenant.as_ref().map(|tenant| &*tenant.settings.name);
+        if tenant.is_some() {
+            let (permit, usage) = (std::mem::take(&mut self.permit), self.bill.totals().usage);
+            if was_sent {
+                permit.finish(None, is_reported.then_some(usage))
+            } else {
+                permit.refund()
+            }
+        }
+        shared.monitors.called(tenant, self.status);
+        if let Some((log, details)) = shared.usage_log.as_ref().zip(self.details.as_deref()) {
+            let (status, latency) = (self.status, self.started.elapsed());
+            log.write(&Entry {
+                tenant,
+                asked: details.0.as_deref(),
+                status,
+                latency,
+                bill: &self.bill,
+                reading: &details.1,
+            });
+        }
+    }
+}
