@@ -18,7 +18,7 @@ async fn a_reload_drops_no_call_and_forgets_no_budget_and_a_bad_file_changes_not
     let calls = [tokio::spawn(call("key-of-ann")), tokio::spawn(call("key-of-ann"))];
     gateway.has(1, 1).await;
 
-    for (more, expected) in [(&*tenant("bob", ""), "reloaded"), ("oops", "line 13")] {
+    for (more, expected) in [(&*tenant("bob", ""), "reloaded"), ("oops", "old settings stay")] {
         gateway.folder.write("in", gateway.folder.read("in") + more);
         signal(&gateway.process, Signal::HUP);
         while !said.next_line().await.unwrap().unwrap().contains(expected) {}
