@@ -63,8 +63,10 @@ impl Reply {
 #[derive(Clone)]
 pub struct Upstream(Arc<Shared>);
 
+type Script = dyn Fn(usize, &Parts) -> Reply + Send + Sync;
+
 struct Shared {
-    script: Box<dyn Fn(usize, &Parts) -> Reply + Send + Sync>,
+    script: Box<Script>,
     started: Instant,
     seen: Mutex<Vec<(f64, Parts)>>,
     /// Calls open now, and the most ever.

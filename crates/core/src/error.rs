@@ -303,7 +303,9 @@ impl fmt::Display for Reason {
             Self::Closed => "the gate is closed",
             Self::UnknownModel => "no channel serves the model",
             Self::ChannelsOut => "each channel's account is spent or its key refused",
-            Self::SpendCap => "the call could pass a spend cap",
+            Self::SpendCap => {
+                "the call, with the most output that it may give, could pass a spend cap"
+            }
             Self::Unpriced => "a spend cap applies, and the call has no price",
         })
     }

@@ -65,18 +65,25 @@ where
 
 /// An upstream would resolve these, and so leave the channel's base path or the model that we priced.
 fn has_dot_segment(path: &str) -> bool {
-    let is_dots =
-        |part: &str| matches!(&*part.to_ascii_lowercase().replace("%2e", "."), "." | "..");
-    path.split(['/', '\\']).any(|part| part.starts_with(['.', '%']) && is_dots(part))
+    if !path.contains(['.', '%']) {
+        return false;
+    }
+    let escapes = [("%2e", "."), ("%2f", "/"), ("%5c", "/")];
+    let plain =
+        escapes.iter().fold(path.to_ascii_lowercase(), |it, (from, to)| it.replace(from, to));
+    plain.split(['/', '\\', ';']).any(|part| matches!(part, "." | ".."))
 }
 
-fn is_streamed(request: &Request<Bytes>) -> bool {
+/// An answer with text, all at once, is the only kind that a fallback can pass for.
+fn suits_fallback(request: &Request<Bytes>) -> bool {
     #[derive(Deserialize)]
     struct Asked {
         stream: bool,
     }
-    request.uri().path().contains(":stream")
-        || serde_json::from_slice(request.body()).is_ok_and(|it: Asked| it.stream)
+    let path = request.uri().path().to_ascii_lowercase();
+    !(path.contains(":stream")
+        || path.rsplit(['/', ':']).next().is_some_and(|action| action.contains("embed"))
+        || serde_json::from_slice(request.body()).is_ok_and(|it: Asked| it.stream))
 }
 
 pub(crate) async fn forward<B>(shared: Arc<Shared>, request: Request<B>) -> Response
@@ -111,7 +118,7 @@ where
         Err(refused) => refused,
         Ok(()) => {
             let canned = shared.policy.load().fallback.clone();
-            let sent = match canned.filter(|_| tab.is_inference && !is_streamed(&request)) {
+            let sent = match canned.filter(|_| tab.is_inference && suits_fallback(&request)) {
                 None => shared.router.send(request).await.map(|it| it.map(Either::Left)),
                 Some(canned) => with_fallback(shared.router.clone(), canned, request).await,
             };

@@ -3,14 +3,14 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{HeaderMap, Request, StatusCode};
 use tokio::time::Instant;
-use tower_leeway::core::{Permit, Reading};
-use tower_leeway::router::Bill;
+use tower_leeway::core::Permit;
+use tower_leeway::router::{Bill, DEGRADED_HEADER};
 use tower_leeway::signals::read_budgets;
 use tower_leeway::{Error, Verdict};
 
 use crate::gateway::Shared;
 use crate::tenant::Tenant;
-use crate::usage_log::Entry;
+use crate::usage_log::{Details, Entry};
 
 /// One call's account. However the call ends, dropping this settles the tenant's quotas and puts
 /// the call in the metrics and the usage log.
@@ -22,7 +22,7 @@ pub(crate) struct Tab {
     /// Absent if the caller hung up first.
     status: Option<StatusCode>,
     /// Only for the usage log.
-    details: Option<Box<(Option<String>, Reading<'static>)>>,
+    details: Option<Box<Details>>,
     pub(crate) bill: Bill,
     pub(crate) is_inference: bool,
 }
@@ -39,7 +39,7 @@ impl Tab {
         let estimate = self.shared.router.estimate(request);
         self.is_inference = estimate.cost.is_some();
         if let Some(details) = &mut self.details {
-            details.0.clone_from(&estimate.model);
+            details.asked.clone_from(&estimate.model);
         }
         let marks = request.extensions_mut();
         if let Some(tenant) = &self.tenant {
@@ -53,7 +53,8 @@ impl Tab {
     pub(crate) fn answered(&mut self, status: StatusCode, headers: Option<&HeaderMap>) {
         self.status = Some(status);
         if let Some((details, headers)) = self.details.as_mut().zip(headers) {
-            details.1 = read_budgets(headers).into_owned();
+            details.reading = read_budgets(headers).into_owned();
+            details.is_degraded = headers.contains_key(DEGRADED_HEADER);
         }
     }
 }
@@ -79,14 +80,7 @@ impl Drop for Tab {
         shared.monitors.called(tenant, self.status);
         if let Some((log, details)) = shared.usage_log.as_ref().zip(self.details.as_deref()) {
             let (status, latency) = (self.status, self.started.elapsed());
-            log.write(&Entry {
-                tenant,
-                asked: details.0.as_deref(),
-                status,
-                latency,
-                bill: &self.bill,
-                reading: &details.1,
-            });
+            log.write(&Entry { tenant, details, status, latency, bill: &self.bill });
         }
     }
 }

@@ -16,13 +16,19 @@ use tower_leeway::router::Bill;
 
 const MOST_UNWRITTEN: usize = 50_000;
 
+#[derive(Default)]
+pub(crate) struct Details {
+    pub(crate) asked: Option<String>,
+    pub(crate) reading: Reading<'static>,
+    pub(crate) is_degraded: bool,
+}
+
 pub(crate) struct Entry<'a> {
     pub(crate) tenant: Option<&'a str>,
-    pub(crate) asked: Option<&'a str>,
+    pub(crate) details: &'a Details,
     pub(crate) status: Option<StatusCode>,
     pub(crate) latency: Duration,
     pub(crate) bill: &'a Bill,
-    pub(crate) reading: &'a Reading<'static>,
 }
 
 #[derive(Serialize)]
@@ -83,13 +89,13 @@ impl UsageLog {
     pub(crate) fn write(&self, entry: &Entry<'_>) {
         let (attempts, totals) = (entry.bill.attempts(), entry.bill.totals());
         let (last, usage) = (attempts.last(), totals.usage);
-        let budgets = entry.reading.budgets().iter();
+        let budgets = entry.details.reading.budgets().iter();
         let line = Line {
             time: format!("{:.3}", jiff::Timestamp::now()),
             tenant: entry.tenant,
             channel: last.map(|it| &*it.routed.channel),
-            model: last.map_or(entry.asked, |it| it.routed.model.as_deref()),
-            degraded: last.is_some_and(|it| it.routed.is_degraded),
+            model: last.map_or(entry.details.asked.as_deref(), |it| it.routed.model.as_deref()),
+            degraded: entry.details.is_degraded,
             status: entry.status.map(|status| status.as_u16()),
             outcome: last.and_then(|it| Some(it.verdict?.as_str())),
             tokens: Tokens { input: usage.input, cached: usage.cached_input, output: usage.output },

@@ -7,8 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::Duration;
 
+use smallvec::SmallVec;
 use tokio::time::{Instant, sleep};
-use tower_leeway_core::{Acquire, AttemptScope, Call, Error, Permit, Reason, Refusal, Standing};
+use tower_leeway_core::{
+    Acquire, AttemptScope, Call, Error, Key, Permit, Reason, Refusal, Standing,
+};
 
 use crate::plan::{Choice, Plan};
 use crate::route::Target;
@@ -36,6 +39,8 @@ struct Search<'a, S> {
     choice: &'a Choice,
     call: Call,
     since: Instant,
+    /// Channels whose own caps are, for now, all reserved by calls in flight.
+    reserved_out: SmallVec<[usize; 2]>,
 }
 
 struct Counted<'a>(&'a AtomicUsize);
@@ -55,7 +60,11 @@ impl<S> Plan<S> {
     pub(crate) async fn admit(&self, since: Instant) -> Result<Admitted<'_>, Refusal> {
         let (call, mut first) = (AttemptScope::current().apply(self.call), None);
         for choice in &self.choices {
-            let mut admission = pin!(Search { plan: self, choice, call, since }.admit());
+            if choice.is_degraded && first.is_some_and(|it: Refusal| it.reason == Reason::SpendCap)
+            {
+                break;
+            }
+            let mut admission = pin!(Search::new(self, choice, call, since).admit());
             let waiting = poll_fn(|cx| {
                 let polled = admission.as_mut().poll(cx);
                 AttemptScope::report(|report| report.waiting = polled.is_pending());
@@ -74,7 +83,7 @@ impl<S> Plan<S> {
         // Another model stands in only once this one's channels are out.
         let choices = self.choices.iter().take(if is_final { usize::MAX } else { 1 });
         choices.into_iter().any(|choice| {
-            let search = Search { plan: self, choice, call: self.call, since: Instant::now() };
+            let search = Search::new(self, choice, self.call, Instant::now());
             let mut targets = self.route(choice).targets.iter();
             targets.any(|target| search.is_promising(target, is_final))
         })
@@ -82,6 +91,10 @@ impl<S> Plan<S> {
 }
 
 impl<'a, S> Search<'a, S> {
+    fn new(plan: &'a Plan<S>, choice: &'a Choice, call: Call, since: Instant) -> Self {
+        Self { plan, choice, call, since, reserved_out: SmallVec::new() }
+    }
+
     fn at(&self, target: &Target) -> Call {
         Plan::<S>::at(self.call, self.choice, target)
     }
@@ -91,6 +104,9 @@ impl<'a, S> Search<'a, S> {
     }
 
     fn over_a_cap(&self, target: &Target) -> Option<Refusal> {
+        if self.reserved_out.contains(&target.index) {
+            return Some(Refusal::new(Reason::Busy).with_wait(USUAL_WAIT));
+        }
         let price = self.plan.price(self.choice, target, INPUT_MARGIN);
         self.plan.wallets(target).find_map(|wallet| wallet.refusal(price))
     }
@@ -122,8 +138,8 @@ impl<'a, S> Search<'a, S> {
             }
     }
 
-    async fn admit(self) -> Result<Admitted<'a>, Refusal> {
-        let (plan, choice) = (self.plan, self.choice);
+    async fn admit(mut self) -> Result<Admitted<'a>, Refusal> {
+        let (plan, choice, mut turn) = (self.plan, self.choice, None);
         loop {
             let (target, permit) = match self.targets() {
                 [only] if self.failure(only) != Some(true) => self.join(only).await?,
@@ -137,12 +153,40 @@ impl<'a, S> Search<'a, S> {
                 Ok(reservation) => return Ok(Admitted { choice, target, permit, reservation }),
                 Err(shortfall) => {
                     permit.refund();
-                    if let Shortfall::UntilSettled(settled) = shortfall {
-                        Box::pin(settled).await;
-                    }
+                    Box::pin(self.overcome(shortfall, target, &mut turn)).await?;
                 }
             }
         }
+    }
+
+    /// Turns to another channel, or waits for calls in flight to settle. Those who wait for one
+    /// wallet queue at the turnstile, and only the first, who holds the `turn`, is woken.
+    async fn overcome(
+        &mut self,
+        shortfall: Shortfall,
+        target: &Target,
+        turn: &mut Option<(Key, Permit)>,
+    ) -> Result<(), Refusal> {
+        let Shortfall::UntilSettled(wallet, settled) = shortfall else { return Ok(()) };
+        if wallet == target.live.wallet.key() {
+            self.reserved_out.push(target.index);
+            if self.targets().iter().any(|other| self.is_promising(other, false)) {
+                return Ok(());
+            }
+        }
+        self.reserved_out.clear();
+        let table = &self.plan.table;
+        if table.rules.places == 0 {
+            return Err(Refusal::new(Reason::Busy).with_wait(USUAL_WAIT));
+        }
+        if turn.as_ref().is_some_and(|(held, _)| *held == wallet) {
+            settled.await;
+        } else {
+            *turn = None;
+            let granted = table.turnstile.acquire(self.call.key(wallet)).await;
+            *turn = Some((wallet, granted.map_err(|it| refusal_of(it).with_wait(USUAL_WAIT))?));
+        }
+        Ok(())
     }
 
     /// With no choice to make, a call waits in the channel's own line.

@@ -160,9 +160,11 @@ where
         response.headers_mut().insert(DEGRADED_HEADER, HeaderValue::from_static("cheaper-model"));
     }
     response.extensions_mut().insert(routed);
+    if outcome.verdict != Verdict::Success || !response.status().is_success() {
+        hide_key(&mut response, &target.channel.endpoint);
+    }
     if outcome.verdict != Verdict::Success {
         plan.fail(open, target, outcome);
-        hide_key(&mut response, &target.channel.endpoint);
         return Ok(response.map(llm::Body::unread));
     }
 
@@ -192,6 +194,10 @@ where
 
 /// Some providers quote a key back in their errors, and the caller must not learn ours.
 fn hide_key<B>(response: &mut Response<Body<B>>, endpoint: &Endpoint) {
+    for value in response.headers_mut().values_mut() {
+        let hidden = value.to_str().ok().and_then(|text| endpoint.without_key(text).parse().ok());
+        *value = hidden.unwrap_or_else(|| value.clone());
+    }
     let start = error_start(response).unwrap_or_default();
     let text = String::from_utf8_lossy(&start);
     let hidden = endpoint.without_key(&text);

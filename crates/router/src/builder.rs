@@ -146,9 +146,9 @@ impl<S> RouterBuilder<S> {
         self
     }
 
-    /// Whether any channel calls with a key of its own.
+    /// Whether any channel calls with a key of its own, or with a header or query that may be one.
     pub fn holds_keys(&self) -> bool {
-        self.channels.iter().any(|(channel, _)| channel.endpoint.has_key())
+        self.channels.iter().any(|(channel, _)| channel.endpoint.may_hold_a_key())
     }
 
     /// Makes the router.
@@ -168,6 +168,12 @@ impl<S> RouterBuilder<S> {
             let is_empty = channel.quotas.iter().any(|quota| quota.size() == 0);
             if is_empty || channel.weight == 0 || channel.concurrency == 0 {
                 return fault(&channel.name, "has a weight, concurrency or quota of zero");
+            }
+            if !channel.serves(None) && !channel.named_models().any(|it| channel.serves(Some(it))) {
+                return fault(&channel.name, "serves no model");
+            }
+            if channel.prices.keys().any(|model| !channel.serves(Some(model))) {
+                return fault(&channel.name, "has a price for a model that it does not serve");
             }
         }
         let is_served = |name: &str| self.channels.iter().any(|(it, _)| it.serves(Some(name)));
@@ -189,7 +195,17 @@ impl<S> RouterBuilder<S> {
         Ok(())
     }
 
-    fn new_live(&self, name: &str, wallet: Option<Wallet>) -> Live {
+    /// Whether any of a channel's calls could go elsewhere.
+    fn has_stand_in(&self, channel: &Channel) -> bool {
+        let covers = |one: &Channel, other: &Channel| {
+            one.serves(None) || other.named_models().any(|model| one.serves(Some(model)))
+        };
+        let swaps_models = self.models.iter().any(|it| it.tier.is_some() || it.cheaper.is_some());
+        let mut others = self.channels.iter().filter(|(other, _)| other.name != channel.name);
+        others.any(|(other, _)| swaps_models || covers(other, channel) || covers(channel, other))
+    }
+
+    fn new_live(&self, name: &str, moved: Option<&Live>) -> Live {
         let listeners = self.rules.listeners.clone();
         // With no line, a slow start would refuse what it means only to hold back.
         let learner = self.learner.clone();
@@ -203,7 +219,7 @@ impl<S> RouterBuilder<S> {
             });
         }
         let gate = self.extensions.iter().fold(gate, |gate, extend| extend(name, gate));
-        Live::new(gate, Circuit::new(self.breaker), wallet)
+        Live::new(gate, Circuit::new(self.breaker), moved)
     }
 
     pub(crate) fn into_table(self, old: Option<&Table<S>>) -> Result<Table<S>, BuildError> {
@@ -212,11 +228,9 @@ impl<S> RouterBuilder<S> {
             let mut old = old.iter().flat_map(|old| &old.channels);
             let live = match old.find(|(old, _)| old.name == channel.name) {
                 Some((old, live)) if old.endpoint.url() == channel.endpoint.url() => live.clone(),
-                moved => Arc::new(
-                    self.new_live(&channel.name, moved.map(|(_, live)| live.wallet.clone())),
-                ),
+                moved => Arc::new(self.new_live(&channel.name, moved.map(|(_, live)| &**live))),
             };
-            live.configure(channel, self.rules.places, self.channels.len() > 1);
+            live.configure(channel, self.rules.places, self.has_stand_in(channel));
             (Arc::new(channel.clone()), live)
         };
         let channels: Vec<_> = self.channels.iter().map(open).collect();

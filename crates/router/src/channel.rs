@@ -112,15 +112,16 @@ impl Channel {
 pub(crate) struct Live {
     pub(crate) gate: Gate,
     pub(crate) wallet: Wallet,
-    pub(crate) totals: Mutex<Totals>,
+    pub(crate) totals: Arc<Mutex<Totals>>,
 }
 
 impl Live {
-    pub(crate) fn new(gate: GateBuilder, circuit: Circuit, wallet: Option<Wallet>) -> Self {
+    /// A channel that has `moved` to another URL keeps only its accounts.
+    pub(crate) fn new(gate: GateBuilder, circuit: Circuit, moved: Option<&Self>) -> Self {
         let gate = gate.global(Slots::from(0)).global(QuotaSet::default());
         let gate = gate.per_key(circuit).per_key(Account::default()).build();
-        let wallet = wallet.unwrap_or_else(|| Wallet::new(Caps::default()));
-        Self { gate, wallet, totals: Mutex::default() }
+        let wallet = moved.map_or_else(|| Wallet::new(Caps::default()), |it| it.wallet.clone());
+        Self { gate, wallet, totals: moved.map(|it| it.totals.clone()).unwrap_or_default() }
     }
 
     pub(crate) fn configure(&self, channel: &Channel, places: usize, has_others: bool) {

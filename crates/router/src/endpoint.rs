@@ -9,6 +9,9 @@ use tower_leeway_http::strip_credentials;
 
 const ANTHROPIC: &str = "ANTHROPIC_API_KEY";
 const AZURE: &str = "AZURE_OPENAI_API_KEY";
+const GEMINI: &str = "GEMINI_API_KEY";
+const GEMINI_ACTIONS: [&str; 4] =
+    ["enerateContent", ":countTokens", ":embedContent", ":batchEmbedContents"];
 const ANTHROPIC_VERSION: &str = "2023-06-01";
 
 /// Each provider's host, and its usual variable. A leading dot stands for any subdomain.
@@ -18,7 +21,7 @@ const PROVIDERS: [(&str, &str); 15] = [
     (".openai.azure.com", AZURE),
     (".cognitiveservices.azure.com", AZURE),
     (".services.ai.azure.com", AZURE),
-    ("generativelanguage.googleapis.com", "GEMINI_API_KEY"),
+    ("generativelanguage.googleapis.com", GEMINI),
     ("api.groq.com", "GROQ_API_KEY"),
     ("api.mistral.ai", "MISTRAL_API_KEY"),
     ("api.cerebras.ai", "CEREBRAS_API_KEY"),
@@ -159,6 +162,33 @@ impl Endpoint {
         matches!(self.credential, Credential::Ours { .. })
     }
 
+    /// A header or a query from the settings may be a key too.
+    pub(crate) fn may_hold_a_key(&self) -> bool {
+        self.has_key() || !self.headers.is_empty() || self.base.query().is_some()
+    }
+
+    /// The variable that its provider's key is usually in, if it has no key.
+    pub(crate) fn missing_variable(&self) -> Option<&'static str> {
+        self.variable.filter(|_| !self.may_hold_a_key())
+    }
+
+    fn secrets(&self) -> impl Iterator<Item = &str> {
+        let ours = match &self.credential {
+            Credential::Ours { plain, .. } => plain.to_str().ok(),
+            _ => None,
+        };
+        let in_headers = self.headers.iter().filter_map(|(name, value)| {
+            Some((name.as_str(), value.to_str().ok()?.rsplit(' ').next()?))
+        });
+        let in_query = self.base.query().into_iter().flat_map(|query| query.split('&'));
+        let named = in_headers.chain(in_query.filter_map(|pair| pair.split_once('=')));
+        let named = named.filter(|(name, _)| {
+            ["auth", "key", "secret", "token"].iter().any(|it| name.contains(it))
+        });
+        // A placeholder such as `x` for a local server is no secret, and would match anywhere.
+        ours.into_iter().chain(named.map(|(_, value)| value)).filter(|secret| secret.len() >= 8)
+    }
+
     pub(crate) fn uses_callers_key(&self) -> bool {
         matches!(self.credential, Credential::Callers)
     }
@@ -196,13 +226,7 @@ impl Endpoint {
 
     /// A text with its key blotted out.
     pub fn without_key(&self, text: &str) -> String {
-        match &self.credential {
-            // A placeholder such as `x` for a local server is no secret, and would match anywhere.
-            Credential::Ours { plain, .. } if plain.len() >= 8 => {
-                text.replace(&*String::from_utf8_lossy(plain.as_bytes()), "[key]")
-            }
-            _ => text.to_owned(),
-        }
+        self.secrets().fold(text.to_owned(), |text, secret| text.replace(secret, "[key]"))
     }
 
     fn usual_auth(&self, uri: &Uri) -> Auth {
@@ -215,7 +239,9 @@ impl Endpoint {
             Auth::XApiKey
         } else if is_azure || has_azure_query || path.contains("/openai/deployments/") {
             Auth::ApiKey
-        } else if path.split_once("/models/").is_some_and(|(_, model)| model.contains(':')) {
+        } else if (self.variable == Some(GEMINI) && !path.contains("/openai/"))
+            || GEMINI_ACTIONS.iter().any(|action| path.ends_with(action))
+        {
             Auth::XGoogApiKey
         } else {
             Auth::Bearer
@@ -340,6 +366,8 @@ mod tests {
             ("https://api.anthropic.com/v1/messages", Auth::XApiKey),
             ("https://openrouter.ai/api/v1/messages", Auth::Bearer),
             ("https://r.openai.azure.com/openai/v1/responses", Auth::ApiKey),
+            ("http://h/v1/models/ft:gpt-4o:org::id", Auth::Bearer),
+            ("https://generativelanguage.googleapis.com/v1beta/models", Auth::XGoogApiKey),
             ("http://h/v1beta/models/m:generateContent", Auth::XGoogApiKey),
             (
                 "https://generativelanguage.googleapis.com/v1beta/openai/chat/completions",

@@ -55,8 +55,8 @@ impl<A, B> Degradable<Response<B>> for Response<A> {
 
 /// Answers from a second service when the first is overloaded, out or failing.
 ///
-/// A caller's own fault is returned as it is. So is the first service's result, if the fallback
-/// fails too. Put it outermost, above any retries.
+/// A caller's own fault is returned as it is, as is a spend cap's refusal. So is the first
+/// service's result, if the fallback fails too. Put it outermost, above any retries.
 #[derive(Clone, Debug)]
 pub struct FallbackLayer<F>(F);
 
@@ -108,7 +108,12 @@ where
                     let reason = error.refusal().map(|refusal| refusal.reason);
                     let is_callers = matches!(
                         reason,
-                        Some(Reason::TooLarge { .. } | Reason::UnknownModel | Reason::Unpriced)
+                        Some(
+                            Reason::TooLarge { .. }
+                                | Reason::UnknownModel
+                                | Reason::Unpriced
+                                | Reason::SpendCap
+                        )
                     );
                     means_unavailable(error.outcome().verdict) && !is_callers
                 },

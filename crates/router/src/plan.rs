@@ -19,6 +19,7 @@ use crate::{Bill, ModelSpec, Prompt, Routed, Tier, Wallet};
 /// The model name that leaves the choice to the router, once some model has a tier.
 pub const AUTO: &str = "auto";
 
+const FREE_PATHS: [&str; 4] = ["/count_tokens", ":countTokens", "/input_tokens", "/moderations"];
 const NO_MODEL: usize = 0;
 const OTHER_MODELS: usize = 1;
 
@@ -40,7 +41,7 @@ pub(crate) struct Choice {
     route: usize,
     pub(crate) model: Option<Arc<str>>,
     pub(crate) key: Key,
-    is_degraded: bool,
+    pub(crate) is_degraded: bool,
 }
 
 /// A channel that a call has been sent to.
@@ -144,7 +145,9 @@ impl<S> Plan<S> {
         );
         Ok(Self {
             call: Http::new().describe(request, KeyBy::CREDENTIAL).0.cost(cost),
-            is_free: request.method().is_safe() || request.method() == Method::DELETE,
+            is_free: request.method().is_safe()
+                || request.method() == Method::DELETE
+                || FREE_PATHS.iter().any(|end| request.uri().path().ends_with(end)),
             wallet: marks.get().cloned(),
             bill: marks.get().cloned(),
             tried: Mutex::default(),

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use tokio::sync::Notify;
 use tokio::sync::futures::OwnedNotified;
 use tokio::time::Instant;
-use tower_leeway_core::{Reason, Refusal};
+use tower_leeway_core::{Key, Reason, Refusal};
 use tower_leeway_llm::Money;
 
 const DAY: u64 = 86_400;
@@ -45,7 +45,7 @@ pub(crate) enum Shortfall {
     /// A cap has been reached.
     Spent,
     /// Calls in flight have reserved the rest, and will probably use less.
-    UntilSettled(OwnedNotified),
+    UntilSettled(Key, OwnedNotified),
 }
 
 impl Books {
@@ -97,6 +97,10 @@ impl Wallet {
         self.books.lock().total
     }
 
+    pub(crate) fn key(&self) -> Key {
+        Key::of(Arc::as_ptr(&self.books))
+    }
+
     /// Why this amount will not fit, however the calls in flight end.
     pub(crate) fn refusal(&self, amount: Option<Money>) -> Option<Refusal> {
         self.books.lock().refusal(amount)
@@ -108,7 +112,7 @@ impl Wallet {
         if books.refusal(amount.map(|amount| amount + reserved)).is_some() {
             return Err(match books.refusal(amount) {
                 Some(_) => Shortfall::Spent,
-                None => Shortfall::UntilSettled(self.settled.clone().notified_owned()),
+                None => Shortfall::UntilSettled(self.key(), self.settled.clone().notified_owned()),
             });
         }
         books.reserved += amount.unwrap_or_default();

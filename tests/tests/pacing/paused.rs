@@ -123,11 +123,6 @@ fn no_headers() {
         ("No headers, a second's burst", silent().limit(requests(30, 1.0)), 3_000),
         ("No headers, one-second windows", silent().limit(requests(30, 1.0).fixed_window()), 3_000),
         (
-            "No headers, one-minute windows",
-            silent().limit(requests(1_000, 60.0).fixed_window()),
-            8_000,
-        ),
-        (
             "No headers, tokens",
             silent().limit(Limit::new(Counts::Tokens, 600_000, secs(60.0))),
             4_000,
@@ -136,6 +131,17 @@ fn no_headers() {
     for (name, scenario, calls) in cases {
         Burst::new(name, scenario, calls).check_paused(0.02, 1.10);
     }
+}
+
+#[test]
+fn no_headers_and_one_minute_windows() {
+    let scenario = Scenario::new(Style::Silent).limit(requests(1_000, 60.0).fixed_window());
+    let burst = Burst::new("No headers, one-minute windows", scenario, 8_000);
+    // A first window that ends during the slow start cannot all be spent, so a ninth is needed.
+    let reports = (0..SEEDS).map(|seed| burst.run_paused(seed));
+    let (cut_short, whole): (Vec<_>, Vec<_>) = reports.partition(|it| it.ideal < secs(365.0));
+    burst.check(&whole, 0.02, 1.10);
+    burst.check(&cut_short, 0.02, 1.10 + 60.0 / 360.0);
 }
 
 #[test]

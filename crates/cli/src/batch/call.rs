@@ -23,6 +23,7 @@ use crate::text::{brief, explain, quoted};
 const DISGUISED_WAITS: [u64; 6] = [1, 2, 4, 8, 16, 32];
 pub const LARGEST_ANSWER: usize = 256 << 20;
 
+#[expect(clippy::large_enum_variant, reason = "nearly every value is the large one")]
 pub enum Finished {
     /// The line has its answer, or has failed for good.
     Recorded(Record),

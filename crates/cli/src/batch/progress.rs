@@ -129,9 +129,13 @@ impl<'a> Progress<'a> {
             self.failed(),
             brief(elapsed)
         ));
+        // A router admits, and then does not send, a call that a spend cap holds back.
+        let sent = self.upstream.router.as_ref().map_or(stats.admitted, |router| {
+            router.channels().iter().map(|channel| channel.totals.attempts).sum()
+        });
         say(format_args!(
-            "calls: {} sent, {} retries, 429s: {}",
-            stats.admitted, stats.retried, stats.throttled
+            "calls: {sent} sent, {} retries, 429s: {}",
+            stats.retried, stats.throttled
         ));
         if stats.succeeded > 0 {
             let [p50, p95, p99] =

@@ -14,6 +14,8 @@ use tower_leeway::router::ChannelState;
 
 use crate::gateway::Shared;
 
+type Figure<'a> = &'a (dyn Fn(&ChannelState) -> f64 + Sync);
+
 /// Figures that are read at the moment of a scrape.
 struct Scrape(Vec<MetricFamily>);
 
@@ -55,7 +57,7 @@ async fn scrape(shared: &Shared) -> prometheus::Result<String> {
     let (mut scrape, channels) = (Scrape(shared.monitors.collect()), shared.router.channels());
     let throttled =
         |it: &ChannelState| shared.monitors.of(&it.name).stats.snapshot().throttled as f64;
-    let by_channel: [(_, &(dyn Fn(&ChannelState) -> f64 + Sync)); 8] = [
+    let by_channel: [(_, Figure<'_>); 8] = [
         (("attempts_total", "Attempts that have ended"), &|it| it.totals.attempts as f64),
         (("succeeded_total", "Attempts that succeeded"), &|it| it.totals.succeeded as f64),
         (("throttled_total", "Attempts that the upstream throttled"), &throttled),

@@ -70,7 +70,22 @@ impl Settings {
                 ),
             }
         })?;
-        Ok(settings)
+        settings.check_caps().map(|()| settings)
+    }
+
+    /// Under a cap, a call with no price is refused.
+    fn check_caps(&self) -> Result<(), SettingsError> {
+        let File { channel, model, tenant, max_spend, max_daily_spend, .. } = &self.file;
+        let has_prices = model.iter().any(|it| it.price.is_some())
+            || channel.iter().any(|it| !it.prices.is_empty());
+        let of_channels = channel.iter().flat_map(|it| [&it.max_spend, &it.max_daily_spend]);
+        let of_tenants = tenant.iter().flat_map(|it| [&it.max_spend, &it.max_daily_spend]);
+        match of_channels.chain(of_tenants).chain([max_spend, max_daily_spend]).flatten().next() {
+            Some(cap) if !has_prices => {
+                Err(self.fault(cap, "a spend cap needs prices; give each [[model]] its `price`"))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn fault<T>(&self, value: &Spanned<T>, fault: impl std::fmt::Display) -> SettingsError {
@@ -122,6 +137,10 @@ impl Settings {
                 endpoint.header(name, value.get_ref()).map_err(|error| self.fault(value, error))?;
         }
 
+        if let Some(name) = endpoint.missing_variable() {
+            return Err(self.fault(&table.url, EndpointError::unset(name)));
+        }
+
         let mut channel = Channel::new(&*table.name.get_ref().0, endpoint)
             .priority(table.priority)
             .caps(schema::caps(&table.max_spend, &table.max_daily_spend));
@@ -135,7 +154,7 @@ impl Settings {
             .prices
             .iter()
             .fold(channel, |it, (model, price)| it.price(&**model, price.into()));
-        channel = table.quotas.iter().fold(channel, |it, quota| it.quota(quota.0));
+        channel = table.quotas.iter().fold(channel, |it, quota| it.quota(quota.0.sliding_window()));
         channel = table.weight.iter().fold(channel, |it, weight| it.weight(weight.get()));
         Ok(table.concurrency.iter().fold(channel, |it, slots| it.concurrency(slots.get())))
     }
@@ -159,7 +178,7 @@ impl Settings {
             tenants.push(TenantSettings {
                 name: name.into(),
                 key,
-                quotas: table.quotas.iter().map(|quota| quota.0).collect(),
+                quotas: table.quotas.iter().map(|quota| quota.0.sliding_window()).collect(),
                 max_priority: table.max_priority.as_ref().map_or(Priority::Normal, |it| it.0),
                 tier: table.tier.as_ref().map(|tier| tier.0),
                 caps: schema::caps(&table.max_spend, &table.max_daily_spend),

@@ -23,13 +23,13 @@ pub(super) struct File {
     pub(super) model: Vec<ModelTable>,
     pub(super) tenant: Vec<TenantTable>,
     pub(super) attempts: Option<NonZeroU32>,
-    pub(super) timeout: Option<Text<Time>>,
-    pub(super) deadline: Option<Text<Time>>,
+    pub(super) timeout: Option<Text<TimeLimit>>,
+    pub(super) deadline: Option<Text<TimeLimit>>,
     pub(super) max_waiting: Option<usize>,
     pub(super) spill_after: Option<Text<Time>>,
     pub(super) max_latency: Option<Text<Time>>,
-    pub(super) max_spend: Option<Text<Money>>,
-    pub(super) max_daily_spend: Option<Text<Money>>,
+    pub(super) max_spend: Cap,
+    pub(super) max_daily_spend: Cap,
     pub(super) fallback: Option<String>,
     pub(super) admin_key_env: Option<Spanned<String>>,
 }
@@ -54,8 +54,8 @@ pub(super) struct ChannelTable {
     #[serde(default)]
     pub(super) quotas: Vec<Text<Quota>>,
     pub(super) concurrency: Option<NonZeroUsize>,
-    pub(super) max_spend: Option<Text<Money>>,
-    pub(super) max_daily_spend: Option<Text<Money>>,
+    pub(super) max_spend: Cap,
+    pub(super) max_daily_spend: Cap,
 }
 
 #[derive(Debug, Deserialize)]
@@ -77,8 +77,8 @@ pub(super) struct TenantTable {
     pub(super) quotas: Vec<Text<Quota>>,
     pub(super) max_priority: Option<Text<Priority>>,
     pub(super) tier: Option<Text<Tier>>,
-    pub(super) max_spend: Option<Text<Money>>,
-    pub(super) max_daily_spend: Option<Text<Money>>,
+    pub(super) max_spend: Cap,
+    pub(super) max_daily_spend: Cap,
 }
 
 #[derive(Debug, Deserialize)]
@@ -95,8 +95,11 @@ impl From<&PriceTable> for Price {
     }
 }
 
-pub(super) fn caps(total: &Option<Text<Money>>, daily: &Option<Text<Money>>) -> Caps {
-    Caps { total: total.as_ref().map(|it| it.0), daily: daily.as_ref().map(|it| it.0) }
+type Cap = Option<Spanned<Text<Money>>>;
+
+pub(super) fn caps(total: &Cap, daily: &Cap) -> Caps {
+    let [total, daily] = [total, daily].map(|cap| cap.as_ref().map(|it| it.get_ref().0));
+    Caps { total, daily }
 }
 
 /// A name that goes into headers, logs and labels.
@@ -124,6 +127,18 @@ impl FromStr for Time {
         parsed
             .map(Self)
             .ok_or("expected a duration in quotes, such as \"300ms\", \"30s\" or \"1h30m\"")
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct TimeLimit(pub(super) Duration);
+
+impl FromStr for TimeLimit {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let Time(limit) = text.parse()?;
+        (!limit.is_zero()).then_some(Self(limit)).ok_or("expected more than zero")
     }
 }
 

@@ -117,3 +117,36 @@ async fn a_daily_cap_says_when_the_day_ends_and_then_starts_over() {
     send(&router, chat("m")).await.unwrap();
     assert_eq!(reason(&send(&router, chat("no price")).await), Some(Reason::Unpriced));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_channel_whose_cap_is_all_reserved_is_not_waited_for_while_another_is_free() {
+    let (a, b) = (Upstream::replying([using(1)]), Upstream::replying([using(1)]));
+    let router = over([(channel("a").caps(total("1.5")), &a), (channel("b").priority(1), &b)]);
+    send_together(&router.model(priced()).build().unwrap(), (0..4).map(|_| chat("m"))).await;
+    assert_eq!((a.times(), b.times()), (vec![0.0], vec![0.0; 3]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_wait_for_a_cap_do_so_in_a_bounded_line_with_priorities() {
+    let upstream = Upstream::replying([using(1)]);
+    let router = over([(channel("a"), &upstream)]).model(priced()).caps(total("1.5"));
+    let priorities = [[Priority::Low; 6].as_slice(), &[Priority::High]].concat();
+    let calls = priorities.into_iter().map(|priority| chat("m").with(priority));
+    let results = send_together(&router.max_waiting(3).build().unwrap(), calls).await;
+    assert_eq!(
+        results.iter().filter_map(reason).collect::<Vec<_>>(),
+        [Reason::Evicted, Reason::LineFull]
+    );
+    assert_eq!(upstream.requests()[2].extensions.get(), Some(&Priority::High));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_spent_cap_swaps_no_model_and_stops_no_free_call() {
+    let free = ModelSpec::new("free").price(Price::new(Money::ZERO, Money::ZERO));
+    let router =
+        over([(channel("a"), &Upstream::ok())]).model(priced().cheaper("free")).model(free);
+    let router = router.caps(total("0")).build().unwrap();
+    assert_eq!(reason(&send(&router, chat("m")).await), Some(Reason::SpendCap));
+    let count = tower_leeway_tests::upstream::post("v1/messages/count_tokens", r#"{"model":"m"}"#);
+    assert_eq!(send(&router, count).await.unwrap().status(), 200);
+}

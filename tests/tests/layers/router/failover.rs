@@ -203,3 +203,18 @@ async fn a_fallback_answers_marked_unless_the_caller_is_at_fault() {
         assert_eq!((response.body() == "canned", is_marked), (is_degraded, is_degraded), "{code}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_models_only_channel_is_never_taken_out_and_no_key_of_its_is_quoted_back() {
+    let refusal = status(401).header("x-got", "Bearer in-a-header").body("the-key-of-a in-the-url");
+    let upstream = Upstream::replying([refusal]);
+    let endpoint = Endpoint::new("http://a.test?key=in-the-url").unwrap().key("the-key-of-a");
+    let endpoint = endpoint.unwrap().header("x-auth", "Bearer in-a-header").unwrap();
+    let channels = [Channel::new("a", endpoint).models(["m"]), channel("b").models(["other"])];
+    let router = over(channels.map(|channel| (channel, &upstream))).build().unwrap();
+    for _ in 0..2 {
+        let response = send(&router, chat("m")).await.unwrap();
+        assert_eq!(response.body(), "[key] [key]");
+        assert_eq!(response.headers()["x-got"], "Bearer [key]");
+    }
+}

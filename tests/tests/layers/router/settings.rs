@@ -19,6 +19,9 @@ fn a_mistake_is_reported_with_its_line_and_a_suggestion() {
         ("weight = 'sk-secret'", "line 5: this cannot be text"),
         ("quotas = ['5 a minute']", "line 5: expected a quota above zero, such as 50/s"),
         ("max_spend = -1", "line 5: expected an amount"),
+        ("max_spend = 1", "line 5: a spend cap needs prices"),
+        ("models = []", "line 2: \"a\" serves no model"),
+        ("models = ['m']\nprices.n = { input = 1, output = 1 }", "line 2: \"a\" has a price for"),
         (LEAST, "line 6: \"a\" is the name of two channels"),
         ("[[model]]\nname = 'm'\ncheaper = 'm'", "line 6: \"m\" has a cheaper model"),
         ("", "line 4: the variable A_KEY is not set"),
@@ -30,6 +33,8 @@ fn a_mistake_is_reported_with_its_line_and_a_suggestion() {
         error(&LEAST.replace("http://", "")).starts_with("line 3: the URL must start with http://")
     );
     assert!(error(&LEAST.replace("[[channel]]", "[channel]")).contains("double brackets"));
+    assert_eq!(error(&format!("timeout = '0s'\n{LEAST}")), "line 1: expected more than zero");
+    assert!(error("[[channel]]\nname = 'a'\nurl = 'https://api.x.ai'").contains("XAI_API_KEY"));
     assert!(error("").contains("add a [[channel]]"));
 }
 
@@ -40,7 +45,10 @@ fn a_file_is_read_as_people_save_it() {
     );
     let settings = Settings::parse(&text.replace('\n', "\r\n")).unwrap();
     let router = settings.router((), &|_| Some("key\n".into())).unwrap().build().unwrap();
-    assert_eq!(router.channels()[0].quotas, [tower_leeway::Quota::per_minute(1_000).tokens()]);
+    assert_eq!(
+        router.channels()[0].quotas,
+        [tower_leeway::Quota::per_minute(1_000).tokens().sliding_window()]
+    );
     assert_eq!(router.models(), ["auto".into(), "m".into()]);
 }
 

@@ -40,6 +40,8 @@ async fn nothing_in_a_request_chooses_the_host_or_leaves_the_base_path() {
         (format!("GET /@{host}/x"), "200"),
         (format!("CONNECT {host}"), "400"),
         ("GET /x/../../y".to_owned(), "400"),
+        ("GET /x/..%2F..%2fy".to_owned(), "400"),
+        ("GET /..;/y".to_owned(), "400"),
         ("GET /%2E%2e/y".to_owned(), "400"),
     ] {
         let head = format!("{start} HTTP/1.1\r\nhost: {host}\r\nx-forwarded-host: {host}");
@@ -74,6 +76,8 @@ async fn check_says_whether_a_file_can_be_served() {
     let valid = check(&[channel, &tenant("ann", "")], "0.0.0.0:1").await;
     assert!(valid.stdout.ends_with("is valid; channels: 1, tenants: 1\n"), "{}", valid.stderr);
     check(&[channel], "0.0.0.0:1").await.expect(2, "could spend the provider keys");
+    let in_header = "[[channel]]\nname = 'a'\nurl = 'http://127.0.0.1:1'\nheaders.x-pass = 'word'";
+    check(&[in_header], "0.0.0.0:1").await.expect(2, "could spend the provider keys");
     check(&[channel, &tenant("eve", "")], "1").await.expect(2, "line 7: the variable EVE_KEY");
     check(&[channel, &tenant("ann", "teir = 1")], "1").await.expect(2, "did you mean `tier`?");
 }

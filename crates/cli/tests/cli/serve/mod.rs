@@ -103,6 +103,13 @@ impl Gateway {
         String::from_utf8(text).unwrap()
     }
 
+    pub async fn first_logged(&self) -> Value {
+        while !self.folder.read("out").ends_with('\n') {
+            self.has(0, 0).await;
+        }
+        self.folder.records().remove(0)
+    }
+
     /// Asks for its health until the first channel has so many calls in flight and waiting.
     pub async fn has(&self, in_flight: u64, waiting: u64) {
         loop {

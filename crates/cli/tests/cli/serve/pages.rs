@@ -17,11 +17,7 @@ async fn a_call_shows_in_the_metrics_and_the_usage_log_without_its_key_or_prompt
     ];
     let gateway = Gateway::with_settings(&settings, &["--usage-log", "out"]).await;
     assert_eq!(status(gateway.chat("secret").bearer_auth("key-of-ann")).await, 200);
-    while !gateway.folder.read("out").ends_with('\n') {
-        gateway.has(0, 0).await;
-    }
-
-    let mut line = gateway.folder.records().remove(0);
+    let mut line = gateway.first_logged().await;
     for varying in ["time", "wait_s", "latency_s"] {
         line.as_object_mut().unwrap().remove(varying).unwrap();
     }

@@ -120,9 +120,10 @@ async fn a_fallback_is_marked_and_never_hides_the_callers_fault() {
     });
     let provider = provider.await;
     let settings = ["attempts = 1\nfallback = '{\"sorry\": 1}'\n", &channel("a", &provider.url)];
-    let gateway = Gateway::with_settings(&settings, &[]).await;
+    let gateway = Gateway::with_settings(&settings, &["--usage-log", "out"]).await;
     let response = send(gateway.chat("500")).await;
     assert_eq!(response.headers()["x-leeway-degraded"], "fallback");
     assert_eq!(response.text().await.unwrap(), "{\"sorry\": 1}");
+    assert_eq!(gateway.first_logged().await["degraded"], true);
     assert_eq!(status(gateway.chat("400")).await, 400);
 }
