@@ -22,13 +22,15 @@ pub struct AttemptReport {
     pub waiting: bool,
     /// The attempt was throttled, and a gate will pace the next.
     pub paced: bool,
+    /// The throttle was the price of a gate's measuring a limit that no header shows.
+    pub was_measuring: bool,
     /// The next attempt would go to another upstream.
     pub has_alternative: bool,
 }
 
 thread_local! {
     static SCOPE: Cell<AttemptScope> = const { Cell::new(AttemptScope { deadline: None, is_retry: false }) };
-    static REPORT: Cell<AttemptReport> = const { Cell::new(AttemptReport { waiting: false, paced: false, has_alternative: false }) };
+    static REPORT: Cell<AttemptReport> = const { Cell::new(AttemptReport { waiting: false, paced: false, was_measuring: false, has_alternative: false }) };
     static TIMED_OUT: Cell<bool> = const { Cell::new(false) };
 }
 

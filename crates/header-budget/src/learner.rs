@@ -1,8 +1,8 @@
 use std::time::Duration;
 
 use tower_leeway_core::{
-    Admission, Budget, Capacity, Cost, Demand, Ending, Failure, Moment, Needs, Outcome, Reading,
-    Reason, Refusal, Reset, Standing, Time, Unit, Verdict, Wait,
+    Admission, AttemptScope, Budget, Capacity, Cost, Demand, Ending, Failure, Moment, Needs,
+    Outcome, Reading, Reason, Refusal, Reset, Standing, Time, Unit, Verdict, Wait,
 };
 
 use crate::hidden::Refused;
@@ -315,6 +315,8 @@ impl Capacity for Learner {
         if (throttled && !is_explained) || (turned_away && self.budgets.is_empty()) {
             let refusal = Refused { wait, may_be_outage: turned_away, ..Refused::default() };
             self.refused_without_reason(now, call, refusal);
+            let was_measuring = throttled && wait.is_none() && self.pacer.is_mostly_accepted();
+            AttemptScope::report(|report| report.was_measuring |= was_measuring);
         } else if verdict.is_unprocessed() {
             self.pacer.refused_elsewhere();
         } else if matches!(verdict, Verdict::Success | Verdict::CallerFault | Verdict::TooLarge) {

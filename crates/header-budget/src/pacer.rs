@@ -104,6 +104,11 @@ impl Pacer {
         matches!(self.phase, Phase::Widening { rate } if rate < UNLIMITED)
     }
 
+    /// Whether the provider is plainly serving us, so that a refusal says little about its call.
+    pub(crate) fn is_mostly_accepted(&self) -> bool {
+        self.accepted >= 30.0 && self.refused_share < 0.5
+    }
+
     /// How sure we are that the hidden limit counts tokens, from 0 to 1.
     fn counts_tokens(&self) -> f64 {
         if self.usual_tokens.mean > 0.0 {

@@ -248,7 +248,7 @@ where
     ) -> Option<Judged<P::Response>> {
         let this = self.project();
         let (call, Ended { result, sent_at, report }) = (this.call, ended);
-        let AttemptReport { paced, has_alternative, .. } = report;
+        let AttemptReport { paced, was_measuring, has_alternative, .. } = report;
         let refused = outcome.verdict == Verdict::Refused;
         call.attempts = call.attempts.saturating_sub(refused.into());
         call.later().next = None;
@@ -264,7 +264,8 @@ where
                     .or_else(|| layer.protocol.reading(response).spent_for().filter(|_| !paced));
             }
             let sent_at = sent_at.unwrap_or_else(Instant::now);
-            let circumstances = Circumstances { sent_at, deadline: call.scope.deadline, paced };
+            let circumstances =
+                Circumstances { sent_at, deadline: call.scope.deadline, paced, was_measuring };
             let plan = call.spare.as_ref().and_then(|spare| {
                 let attempted = Attempted {
                     outcome,

@@ -50,6 +50,8 @@ impl<P, R> RetryLayer<P, R> {
     }
 
     /// Sends a call at most this many times, hedges included. One turns retries off.
+    ///
+    /// A bare 429 that a gate beneath drew by measuring a hidden limit counts as half.
     #[must_use]
     pub fn attempts(self, attempts: u32) -> Self {
         self.set(|settings| settings.attempts = attempts.max(1))

@@ -123,6 +123,7 @@ pub(crate) struct Circumstances {
     pub(crate) deadline: Option<Deadline>,
     /// A gate beneath will hold the next attempt back.
     pub(crate) paced: bool,
+    pub(crate) was_measuring: bool,
 }
 
 /// A decision to try again.
@@ -171,6 +172,8 @@ impl Tab {
                 false if verdict.is_unprocessed() => PARTS_OF_AN_ATTEMPT - 1,
                 false => 0,
             };
+        } else if circumstances.was_measuring {
+            self.excused += PARTS_OF_AN_ATTEMPT / 2;
         }
         if !self.has_attempts_left(settings, attempted.attempts)
             || (wait > Some(settings.longest_wait) && !attempted.has_alternative)

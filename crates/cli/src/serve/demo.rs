@@ -18,9 +18,9 @@ const MODEL: &str = "demo";
 pub async fn setup(source: &Source, client: &Client) -> anyhow::Result<Setup> {
     let hidden = Limit::new(Counts::Requests, 6, Duration::from_secs(1)).hidden();
     let channels = [
-        ("simulated", Scenario::openai(3_000, 1_000_000), false),
         ("demo-main", Scenario::openai(600, 120_000), true),
         ("demo-spare", Scenario::openai(300, 200_000).limit(hidden), true),
+        ("simulated", Scenario::openai(3_000, 1_000_000), false),
     ];
     let price = Price::new("0.15".parse()?, "0.6".parse()?);
     let mut router = Router::builder().model(ModelSpec::new(MODEL).price(price));
