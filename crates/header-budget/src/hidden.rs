@@ -9,6 +9,8 @@ use crate::ledger::{REORDERING, Seconds};
 
 /// A settled rate is tested once in about this many calls.
 const CYCLE: f64 = 250.0;
+/// Calls vary in size, so a limit on tokens seldom settles, and a shorter cycle measures only noise.
+const CYCLE_OF_TOKENS: f64 = 150.0;
 /// A run of cycles with fewer calls than this shows that refusals do not depend on our rate.
 const SHORT_CYCLE: f64 = 30.0;
 const SHORT_CYCLES_OF_CHANCE: u32 = 10;
@@ -253,6 +255,8 @@ impl HiddenLimit {
                 (refused_at.min(3.0 * estimate), (4.0 * sample + 8.0).min(2.0 * estimate + 4.0))
             }
         };
+        let counts_tokens = refusal.size > 1.5 && self.marks.len() > 2;
+        let calls = if counts_tokens { calls.max(CYCLE_OF_TOKENS) } else { calls };
         let start = if self.outlasted_cycle { estimate } else { estimate * (1.0 - depth) };
         (self.estimate, self.climb) = (estimate, (start, top));
         // A pause that the provider asks for is the price of each test, so test less often.
