@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use tokio::runtime::{Builder, Runtime};
+use tower_leeway::core::{Clock, Time};
 
 pub const ROUNDS: usize = 9;
 
@@ -23,4 +24,28 @@ pub async fn time_each(runs: u32, mut work: impl AsyncFnMut()) -> f64 {
         work().await;
     }
     start.elapsed().as_nanos() as f64 / f64::from(runs)
+}
+
+/// The clock that governor reads.
+#[derive(Debug)]
+pub struct Tsc(quanta::Clock, u64);
+
+impl Default for Tsc {
+    fn default() -> Self {
+        let clock = quanta::Clock::new();
+        let origin = clock.raw();
+        Self(clock, origin)
+    }
+}
+
+impl Clock for Tsc {
+    fn now(&self) -> Time {
+        Time::from_nanos(self.0.delta_as_nanos(self.1, self.0.raw()))
+    }
+}
+
+/// The process's resident memory, in bytes. It needs Linux.
+pub fn resident() -> f64 {
+    let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
+    pages.split(' ').nth(1).unwrap().parse::<f64>().unwrap() * 4096.0
 }

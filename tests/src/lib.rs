@@ -4,6 +4,7 @@ pub mod burst;
 pub mod channels;
 #[cfg(doctest)]
 mod manual;
+pub mod redis;
 pub mod upstream;
 
 use std::net::SocketAddr;

@@ -3,9 +3,11 @@
 mod batch;
 mod inspect;
 mod interrupts;
+mod jobs;
 mod serve;
 mod settings;
 mod simulate;
+mod stores;
 mod text;
 
 use std::process::ExitCode;
@@ -18,9 +20,11 @@ use tracing_subscriber::EnvFilter;
 #[command(name = "leeway", version)]
 enum Command {
     /// Sends a file of calls in OpenAI's Batch format, and saves the answers
-    Batch(batch::Arguments),
+    Batch(Box<batch::Arguments>),
     /// Runs a gateway that any SDK can point at
-    Serve(serve::Arguments),
+    Serve(Box<serve::Arguments>),
+    /// Looks after a job queue, or works on it
+    Jobs(jobs::Arguments),
     /// Checks a settings file
     Check(serve::CheckArguments),
     /// Explains what a raw HTTP response on standard input says about limits
@@ -39,10 +43,14 @@ async fn main() -> ExitCode {
     // Each call in flight is a socket. If the limit stays low, connecting fails and is retried.
     let _ = rlimit::increase_nofile_limit(1 << 16);
     let result = match Command::parse() {
-        Command::Batch(arguments) => batch::run(arguments).await,
+        Command::Batch(arguments) => batch::run(*arguments).await,
         Command::Serve(arguments) => {
             log_warnings();
-            serve::run(arguments).await
+            serve::run(*arguments).await
+        }
+        Command::Jobs(arguments) => {
+            log_warnings();
+            jobs::run(arguments).await
         }
         Command::Check(arguments) => serve::check(arguments),
         Command::Completions { shell } => {

@@ -40,6 +40,11 @@ impl Slots {
         SlotsState { limit, in_use: self.in_use }
     }
 
+    /// Its limit, unless that is adaptive.
+    pub fn fixed_limit(&self) -> Option<usize> {
+        matches!(self.limit, Limit::Fixed(_)).then(|| self.state().limit)
+    }
+
     pub(crate) fn set_limit(&mut self, limit: usize) {
         match &mut self.limit {
             Limit::Fixed(fixed) => *fixed = limit,

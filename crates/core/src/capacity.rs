@@ -1,9 +1,11 @@
 use std::any::Any;
 use std::fmt::Debug;
 use std::ops::BitOr;
+use std::task::Waker;
 
-use crate::time::TimeSource;
-use crate::{Cost, Demand, Event, Key, Outcome, Reading, Refusal, Time, Usage, Verdict};
+use crate::{
+    Cost, Demand, Event, Gate, Key, Outcome, Reading, Reason, Refusal, Time, Unit, Usage, Verdict,
+};
 
 /// A limit, as a plain state machine. The [`Gate`](crate::Gate) does the locking and waiting.
 pub trait Capacity: Any + Debug + Send + Sync {
@@ -90,9 +92,9 @@ impl Standing {
     /// Orders standings, from a short wait up to a call that can never pass.
     pub fn gravity(&self) -> impl Ord + use<> {
         match self {
-            Self::MayWait(refusal) => (0, refusal.wait),
-            Self::NoNewCalls(refusal) => (1, refusal.wait),
-            Self::Hopeless(refusal) => (2 + u8::from(refusal.wait.is_none()), refusal.wait),
+            Self::MayWait(refusal) => (u8::from(refusal.reason != Reason::Asking), refusal.wait),
+            Self::NoNewCalls(refusal) => (2, refusal.wait),
+            Self::Hopeless(refusal) => (3 + u8::from(refusal.wait.is_none()), refusal.wait),
         }
     }
 }
@@ -154,10 +156,17 @@ pub struct Ending {
     pub refunded: bool,
 }
 
+impl Ending {
+    /// What the call really took in this unit, if that is known.
+    #[inline]
+    pub fn used(&self, unit: Unit) -> Option<u64> {
+        if self.refunded { Some(0) } else { self.usage?.amount(unit) }
+    }
+}
+
 /// The present, as a [`Capacity`] sees it. The clock is read at most once, and only if asked.
-#[derive(Debug)]
 pub struct Moment<'a> {
-    clock: &'a TimeSource,
+    gate: &'a Gate,
     now: Option<Time>,
     pub(crate) key: Key,
     pub(crate) waiting_since: Option<Time>,
@@ -166,14 +175,14 @@ pub struct Moment<'a> {
 
 impl<'a> Moment<'a> {
     #[inline]
-    pub(crate) fn new(clock: &'a TimeSource, now: Option<Time>) -> Self {
-        Self { clock, now, key: Key::NONE, waiting_since: None, events: Vec::new() }
+    pub(crate) fn new(gate: &'a Gate) -> Self {
+        Self { gate, now: None, key: Key::NONE, waiting_since: None, events: Vec::new() }
     }
 
     /// The time.
     #[inline]
     pub fn now(&mut self) -> Time {
-        *self.now.get_or_insert_with(|| self.clock.now())
+        *self.now.get_or_insert_with(|| self.gate.now())
     }
 
     #[inline]
@@ -192,8 +201,20 @@ impl<'a> Moment<'a> {
         self.waiting_since
     }
 
+    /// Makes the gate ask this capacity again, for one that is changed from outside. It takes the
+    /// gate's lock, so wake it with no lock held that the capacity takes.
+    pub fn waker(&self) -> Waker {
+        self.gate.waker(self.key)
+    }
+
     /// Sends an event once the gate's lock is released.
     pub fn emit(&mut self, event: Event<'static>) {
         self.events.push(event);
+    }
+}
+
+impl Debug for Moment<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Moment").field("key", &self.key).finish_non_exhaustive()
     }
 }

@@ -257,6 +257,10 @@ pub enum Reason {
     SpendCap,
     /// It is under a spend cap, and its price is not known.
     Unpriced,
+    /// A shared store has yet to answer. Only a call that cannot wait at all is refused for this.
+    Asking,
+    /// A shared store cannot be reached.
+    StoreAway,
 }
 
 impl Reason {
@@ -282,6 +286,8 @@ impl Reason {
             Self::ChannelsOut => "channels_out",
             Self::SpendCap => "spend_cap",
             Self::Unpriced => "unpriced",
+            Self::Asking => "asking",
+            Self::StoreAway => "store_away",
         }
     }
 }
@@ -307,6 +313,8 @@ impl fmt::Display for Reason {
                 "the call, with the most output that it may give, could pass a spend cap"
             }
             Self::Unpriced => "a spend cap applies, and the call has no price",
+            Self::Asking => "the shared limits have yet to answer",
+            Self::StoreAway => "the shared limits cannot be reached",
         })
     }
 }

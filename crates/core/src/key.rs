@@ -1,15 +1,27 @@
-use std::hash::{BuildHasher, Hash};
+use std::hash::{Hash, Hasher};
 use std::ops::BitOr;
-use std::sync::LazyLock;
 
-use foldhash::quality::RandomState;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
+/// Several times quicker to start than xxh3's own streaming hasher.
+struct Chained(u64);
+
+impl Hasher for Chained {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) {
+        self.0 = xxh3_64_with_seed(bytes, self.0);
+    }
+
+    #[inline]
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
 
 /// Names whoever a limit applies to.
 ///
-/// It is a 64-bit hash under a secret drawn at start-up, so a credential is never kept, a key
-/// takes the same room whatever its length, and it means nothing in another process.
+/// It is a 64-bit hash, so a credential is never kept and a key takes the same room whatever its
+/// length. It is the same in every process, so a fleet can share limits by it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Key(u64);
 
@@ -19,7 +31,9 @@ impl Key {
 
     /// The key for a value. A `str` and a `String` with the same text give the same key.
     pub fn of(value: impl Hash) -> Self {
-        Self(HASHER.hash_one(value))
+        let mut hasher = Chained(0);
+        value.hash(&mut hasher);
+        Self(hasher.finish())
     }
 
     /// The key for this one and `other` together. [`Key::NONE`] adds nothing.
@@ -29,6 +43,12 @@ impl Key {
             (Self::NONE, key) | (key, Self::NONE) => key,
             both => Self::of(both),
         }
+    }
+}
+
+impl From<Key> for u64 {
+    fn from(key: Key) -> Self {
+        key.0
     }
 }
 

@@ -82,6 +82,13 @@ macro_rules! gate_layer {
             }
         }
 
+        /// The layer for a gate with capacities of your choosing, such as shared ones.
+        impl<P: Default> From<$crate::GateBuilder> for $layer<P> {
+            fn from(gate: $crate::GateBuilder) -> Self {
+                Self($crate::GateLayer::new(gate, P::default()))
+            }
+        }
+
         impl<S, P: Clone> $crate::Layer<S> for $layer<P> {
             type Service = $crate::Gated<S, P>;
 

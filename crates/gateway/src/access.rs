@@ -54,11 +54,13 @@ impl Shared {
     /// The tenant that is calling, if there are tenants.
     pub(crate) fn caller<B>(&self, request: &Request<B>) -> Result<Option<Arc<Tenant>>, Problem> {
         let (policy, headers) = (self.policy.load(), request.headers());
-        if policy.holds_keys && is_from_a_page(headers) {
+        // Another process may run our jobs, with keys of its own.
+        let can_spend = policy.holds_keys || self.jobs.is_some();
+        if can_spend && is_from_a_page(headers) {
             return Err(forbidden("web pages may not call through this gateway"));
         }
         if policy.tenants.is_empty() {
-            let may_be_a_page = policy.holds_keys && !names_loopback(request);
+            let may_be_a_page = can_spend && self.is_loopback && !names_loopback(request);
             return if may_be_a_page {
                 Err(forbidden("call this gateway as localhost or 127.0.0.1"))
             } else {

@@ -8,10 +8,12 @@ use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http_body_util::Full;
 use tokio_util::sync::CancellationToken;
+use tower_leeway::redis::Fleet;
 use tower_leeway::router::{
-    BuildError, Router, RouterBuilder, Settings, SettingsError, TenantSettings,
+    BuildError, Local, Router, RouterBuilder, Settings, SettingsError, Store, TenantSettings,
 };
 
+use crate::Jobs;
 use crate::intake::Intake;
 use crate::monitor::Monitors;
 use crate::tenant::Tenants;
@@ -88,6 +90,10 @@ pub struct Options {
     pub max_held: usize,
     /// Where to write a line of JSON for each call.
     pub usage_log: Option<Box<dyn Write + Send>>,
+    /// The fleet with which it shares its channels' and tenants' limits.
+    pub fleet: Option<Fleet>,
+    /// Its job queue, which adds `POST /enqueue` and `GET /status/{id}`.
+    pub jobs: Option<Jobs>,
 }
 
 impl Options {
@@ -101,6 +107,8 @@ impl Options {
             max_body: 64 << 20,
             max_held: 1 << 30,
             usage_log: None,
+            fleet: None,
+            jobs: None,
         }
     }
 }
@@ -125,6 +133,9 @@ pub(crate) struct Shared {
     pub(crate) monitors: Arc<Monitors>,
     pub(crate) intake: Intake,
     pub(crate) usage_log: Option<UsageLog>,
+    pub(crate) fleet: Option<Fleet>,
+    pub(crate) jobs: Option<Jobs>,
+    store: Arc<dyn Store>,
     pub(crate) stopping: CancellationToken,
     pub(crate) is_loopback: bool,
     pub(crate) grace: Duration,
@@ -132,6 +143,19 @@ pub(crate) struct Shared {
     /// In seconds since the epoch.
     pub(crate) started: u64,
     address: SocketAddr,
+}
+
+impl Shared {
+    /// Writes down what only this process knows yet.
+    pub(crate) async fn finish(&self) {
+        const LAST_WRITES: Duration = Duration::from_secs(2);
+        if let Some(log) = &self.usage_log {
+            let _ = tokio::time::timeout(LAST_WRITES, log.flush()).await;
+        }
+        if let Some(fleet) = &self.fleet {
+            fleet.leave().await;
+        }
+    }
 }
 
 /// A gateway. Clones share it.
@@ -142,11 +166,16 @@ impl Setup {
     fn open(
         self,
         monitors: &Arc<Monitors>,
+        store: &Arc<dyn Store>,
         old: Option<&Tenants>,
     ) -> (RouterBuilder<Client>, Policy) {
         let (holds_keys, monitors) = (self.router.holds_keys(), monitors.clone());
-        let router = self.router.gates(move |name, gate| gate.listener(monitors.listener(name)));
-        let (tenants, fallback) = (Tenants::new(self.tenants, old), self.fallback.map(Bytes::from));
+        let router = self
+            .router
+            .store(store.clone())
+            .gates(move |name, gate| gate.listener(monitors.listener(name)));
+        let (tenants, fallback) =
+            (Tenants::new(self.tenants, &**store, old), self.fallback.map(Bytes::from));
         (router, Policy { tenants, admin_key: self.admin_key, fallback, holds_keys })
     }
 }
@@ -154,18 +183,23 @@ impl Setup {
 impl Gateway {
     /// Makes a gateway, unless it would let strangers spend its keys.
     pub fn new(setup: Setup, options: Options) -> Result<Self, SetupError> {
-        let Options { address, grace, max_connections, max_body, max_held, usage_log } = options;
+        let Options { address, grace, max_connections, max_body, max_held, usage_log, fleet, jobs } =
+            options;
+        let store = fleet.clone().map_or(Arc::new(Local) as Arc<dyn Store>, |it| Arc::new(it));
         setup.check(address)?;
         let monitors = Arc::new(Monitors::new());
-        let (router, policy) = setup.open(&monitors, None);
+        let (router, policy) = setup.open(&monitors, &store, None);
         let router = router.build()?;
-        policy.tenants.apply_limits();
+        policy.tenants.apply_limits(&*store);
         Ok(Self(Arc::new(Shared {
             router,
             policy: ArcSwap::from_pointee(policy),
             monitors,
             intake: Intake::new(max_body, max_held),
             usage_log: usage_log.map(UsageLog::start),
+            fleet,
+            jobs,
+            store,
             stopping: CancellationToken::new(),
             is_loopback: is_loopback(address),
             grace,
@@ -181,9 +215,9 @@ impl Gateway {
         let shared = &self.0;
         setup.check(shared.address)?;
         let old = shared.policy.load_full();
-        let (router, policy) = setup.open(&shared.monitors, Some(&old.tenants));
+        let (router, policy) = setup.open(&shared.monitors, &shared.store, Some(&old.tenants));
         shared.router.reload(router)?;
-        policy.tenants.apply_limits();
+        policy.tenants.apply_limits(&*shared.store);
         shared.policy.store(Arc::new(policy));
         Ok(())
     }

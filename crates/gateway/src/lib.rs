@@ -19,6 +19,7 @@ mod connection;
 mod gateway;
 mod headers;
 mod intake;
+mod jobs;
 mod monitor;
 mod pages;
 mod problem;
@@ -30,3 +31,4 @@ mod tenant;
 mod usage_log;
 
 pub use gateway::{Client, Gateway, Options, Setup, SetupError};
+pub use jobs::Jobs;

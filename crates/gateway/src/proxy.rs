@@ -64,7 +64,7 @@ where
 }
 
 /// An upstream would resolve these, and so leave the channel's base path or the model that we priced.
-fn has_dot_segment(path: &str) -> bool {
+pub(crate) fn has_dot_segment(path: &str) -> bool {
     if !path.contains(['.', '%']) {
         return false;
     }
@@ -74,16 +74,19 @@ fn has_dot_segment(path: &str) -> bool {
     plain.split(['/', '\\', ';']).any(|part| matches!(part, "." | ".."))
 }
 
-/// An answer with text, all at once, is the only kind that a fallback can pass for.
-fn suits_fallback(request: &Request<Bytes>) -> bool {
+pub(crate) fn is_streamed(request: &Request<Bytes>) -> bool {
     #[derive(Deserialize)]
     struct Asked {
         stream: bool,
     }
-    let path = request.uri().path().to_ascii_lowercase();
-    !(path.contains(":stream")
-        || path.rsplit(['/', ':']).next().is_some_and(|action| action.contains("embed"))
-        || serde_json::from_slice(request.body()).is_ok_and(|it: Asked| it.stream))
+    request.uri().path().contains(":stream")
+        || serde_json::from_slice(request.body()).is_ok_and(|it: Asked| it.stream)
+}
+
+/// An answer with text, all at once, is the only kind that a fallback can pass for.
+fn suits_fallback(request: &Request<Bytes>) -> bool {
+    let action = request.uri().path().rsplit(['/', ':']).next().unwrap_or_default();
+    !action.to_ascii_lowercase().contains("embed") && !is_streamed(request)
 }
 
 pub(crate) async fn forward<B>(shared: Arc<Shared>, request: Request<B>) -> Response
@@ -114,11 +117,12 @@ where
     let mut request = Request::from_parts(parts, body);
 
     let mut tab = Tab::new(shared.clone(), tenant);
-    let problem = match tab.open(&mut request).await {
+    let cost = tab.mark(&mut request);
+    let problem = match tab.charge(cost.unwrap_or_default()).await {
         Err(refused) => refused,
         Ok(()) => {
             let canned = shared.policy.load().fallback.clone();
-            let sent = match canned.filter(|_| tab.is_inference && suits_fallback(&request)) {
+            let sent = match canned.filter(|_| cost.is_some() && suits_fallback(&request)) {
                 None => shared.router.send(request).await.map(|it| it.map(Either::Left)),
                 Some(canned) => with_fallback(shared.router.clone(), canned, request).await,
             };

@@ -24,7 +24,6 @@ use crate::{Gateway, pages, proxy};
 const PATIENCE: Duration = Duration::from_secs(20);
 const LARGEST_HEAD: usize = 64 << 10;
 const MOST_STREAMS: u32 = 1_000;
-const LAST_WRITES: Duration = Duration::from_secs(2);
 const TOO_MANY: &[u8] = b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\nconnection: close\r\ncontent-length: 0\r\n\r\n";
 
 impl Gateway {
@@ -33,7 +32,13 @@ impl Gateway {
     /// Calls still waiting halfway through the grace period are refused, so that they can go
     /// elsewhere. Those still running at its end are cut off.
     pub async fn serve(self, listener: TcpListener, stop: impl Future<Output = ()>) {
-        let (shared, connections, cut) = (self.0, TaskTracker::new(), CancellationToken::new());
+        let working = self.0.clone().work(self.0.stopping.cancelled());
+        tokio::join!(self.accept(listener, stop), working);
+        self.0.finish().await;
+    }
+
+    async fn accept(&self, listener: TcpListener, stop: impl Future<Output = ()>) {
+        let (shared, connections, cut) = (&self.0, TaskTracker::new(), CancellationToken::new());
         let (pages, mut stop) = (pages::router(shared.clone()), pin!(stop));
         loop {
             let accepted = tokio::select! {
@@ -61,9 +66,6 @@ impl Gateway {
         let _ = timeout(shared.grace / 2, connections.wait()).await;
         cut.cancel();
         connections.wait().await;
-        if let Some(log) = &shared.usage_log {
-            let _ = timeout(LAST_WRITES, log.flush()).await;
-        }
     }
 }
 
@@ -78,7 +80,7 @@ async fn serve_connection(shared: Arc<Shared>, pages: axum::Router, stream: TcpS
     let activity = Arc::<Activity>::default();
     let service = service_fn(|request: Request<Incoming>| {
         let (turn, shared) = (Turn::new(activity.clone()), shared.clone());
-        let pages = pages::owns(request.uri().path()).then(|| pages.clone());
+        let pages = pages::owns(&shared, request.uri().path()).then(|| pages.clone());
         Box::pin(async move {
             let response = match pages {
                 Some(pages) => Box::pin(pages.oneshot(request)).await?,

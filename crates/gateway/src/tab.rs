@@ -6,7 +6,7 @@ use tokio::time::Instant;
 use tower_leeway::core::Permit;
 use tower_leeway::router::{Bill, DEGRADED_HEADER};
 use tower_leeway::signals::read_budgets;
-use tower_leeway::{Error, Verdict};
+use tower_leeway::{Cost, Error, Verdict};
 
 use crate::gateway::Shared;
 use crate::tenant::Tenant;
@@ -24,29 +24,33 @@ pub(crate) struct Tab {
     /// Only for the usage log.
     details: Option<Box<Details>>,
     pub(crate) bill: Bill,
-    pub(crate) is_inference: bool,
 }
 
 impl Tab {
     pub(crate) fn new(shared: Arc<Shared>, tenant: Option<Arc<Tenant>>) -> Self {
         let (permit, started, bill) = (Permit::default(), Instant::now(), Bill::default());
         let details = shared.usage_log.as_ref().map(|_| Box::default());
-        Self { shared, tenant, permit, started, status: None, details, bill, is_inference: false }
+        Self { shared, tenant, permit, started, status: None, details, bill }
     }
 
-    /// Estimates the call, charges it to its tenant, and marks it for the router.
-    pub(crate) async fn open(&mut self, request: &mut Request<Bytes>) -> Result<(), Error> {
+    /// Estimates the call and marks it for the router. Gives its cost, if it is inference.
+    pub(crate) fn mark(&mut self, request: &mut Request<Bytes>) -> Option<Cost> {
         let estimate = self.shared.router.estimate(request);
-        self.is_inference = estimate.cost.is_some();
         if let Some(details) = &mut self.details {
             details.asked.clone_from(&estimate.model);
         }
-        let marks = request.extensions_mut();
-        if let Some(tenant) = &self.tenant {
-            self.permit = tenant.admit(estimate.cost.unwrap_or_default(), marks).await?;
-        }
+        let (cost, marks) = (estimate.cost, request.extensions_mut());
+        self.tenant.iter().for_each(|tenant| tenant.mark(marks));
         marks.insert(estimate);
         marks.insert(self.bill.clone());
+        cost
+    }
+
+    /// Charges the call to its tenant's quotas.
+    pub(crate) async fn charge(&mut self, cost: Cost) -> Result<(), Error> {
+        if let Some(tenant) = &self.tenant {
+            self.permit = tenant.charge(cost).await?;
+        }
         Ok(())
     }
 

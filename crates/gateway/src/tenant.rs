@@ -3,9 +3,8 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use http::Extensions;
 use tower_leeway::core::{Gate, Permit};
-use tower_leeway::rate_limit::QuotaSet;
-use tower_leeway::router::{TenantSettings, Wallet};
-use tower_leeway::{Cost, Error, Key, Line, Priority, Share};
+use tower_leeway::router::{Store, TenantSettings, Wallet};
+use tower_leeway::{Cost, Error, Key, Line, Priority};
 
 use crate::access::is_same_key;
 
@@ -16,18 +15,23 @@ pub(crate) struct Tenant {
 }
 
 impl Tenant {
-    /// Charges a call to its quotas, and marks the call as its own.
-    pub(crate) async fn admit(&self, cost: Cost, marks: &mut Extensions) -> Result<Permit, Error> {
-        let permit = self.gate.acquire(cost).await?;
-        let asked = marks.get::<Priority>().copied().unwrap_or_default();
+    pub(crate) async fn charge(&self, cost: Cost) -> Result<Permit, Error> {
+        self.gate.acquire(cost).await
+    }
+
+    pub(crate) fn allowed(&self, asked: Priority) -> Priority {
         // A higher priority compares as less.
-        marks.insert(asked.max(self.settings.max_priority));
+        asked.max(self.settings.max_priority)
+    }
+
+    /// Marks a call as its own.
+    pub(crate) fn mark(&self, marks: &mut Extensions) {
+        marks.insert(self.allowed(marks.get().copied().unwrap_or_default()));
         marks.insert(tower_leeway::Tenant::new(&*self.settings.name));
         marks.insert(self.wallet.clone());
         if let Some(tier) = self.settings.tier {
             marks.insert(tier);
         }
-        Ok(permit)
     }
 }
 
@@ -39,15 +43,16 @@ pub(crate) struct Tenants {
 
 impl Tenants {
     /// Each keeps the quotas and the wallet of an old tenant with its name.
-    pub(crate) fn new(all: Vec<TenantSettings>, old: Option<&Self>) -> Self {
+    pub(crate) fn new(all: Vec<TenantSettings>, store: &dyn Store, old: Option<&Self>) -> Self {
         let mut tenants = Self::default();
         for settings in all {
             let (wallet, gate) = match old.and_then(|old| old.named(&settings.name)) {
                 Some(old) => (old.wallet.clone(), old.gate.clone()),
-                None => (
-                    Wallet::new(settings.caps),
-                    Gate::builder().line(Line::none()).global(QuotaSet::default()).build(),
-                ),
+                None => {
+                    let name = format!("tenant:{}", settings.name);
+                    let gate = store.add_limits(&name, Gate::builder().line(Line::none()));
+                    (Wallet::in_store(settings.caps, store, &name), gate.build())
+                }
             };
             let tenant = Arc::new(Tenant { settings, wallet, gate });
             tenants.by_key.insert(Key::of(tenant.settings.key.as_bytes()), tenant.clone());
@@ -57,12 +62,10 @@ impl Tenants {
     }
 
     /// Done apart from [`new`](Self::new), so that a reload which fails has changed nothing.
-    pub(crate) fn apply_limits(&self) {
+    pub(crate) fn apply_limits(&self, store: &dyn Store) {
         for Tenant { settings, wallet, gate } in self.iter() {
             wallet.set_caps(settings.caps);
-            gate.update(Share::Global, |set: &mut QuotaSet, moment| {
-                set.replace(&settings.quotas, moment.now())
-            });
+            store.set_limits(gate, &settings.quotas, None);
         }
     }
 

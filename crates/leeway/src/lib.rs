@@ -38,6 +38,8 @@
 //! | `tonic` | `tonic::wrap`, for a gRPC channel |
 //! | `axum` | Layers for a server that protects itself |
 //! | `router` | Channels: failover, fallback and routing by cost |
+//! | `redis` | Limits that a fleet shares, and with `jobs` a queue in Redis |
+//! | `jobs` | A durable job queue, in SQLite |
 //! | `metrics` | `Metrics`, a listener that feeds the `metrics` crate |
 
 #[cfg(feature = "async-openai")]
@@ -64,8 +66,12 @@ pub use tower_leeway_core::{
 };
 pub use tower_leeway_header_budget::{self as header_budget, HeaderBudgetLayer};
 pub use tower_leeway_http::{self as http, Http, Model, ResponseExt, Tenant};
+#[cfg(feature = "jobs")]
+pub use tower_leeway_jobs as jobs;
 pub use tower_leeway_llm::{self as llm, LlmLayer};
 pub use tower_leeway_rate_limit::{self as rate_limit, Quota, RateLimitLayer};
+#[cfg(feature = "redis")]
+pub use tower_leeway_redis as redis;
 pub use tower_leeway_retry::{self as retry, Backoff, RetryLayer};
 #[cfg(feature = "router")]
 pub use tower_leeway_router as router;

@@ -109,11 +109,14 @@ pub struct LeewayBuilder<Outer> {
     retry: RetryLayer,
     gate: GateBuilder,
     protocol: Http,
-    slots: Slots,
+    slots: Option<Slots>,
     breaker: Breaker,
     learner: Option<Learner>,
     listeners: Listeners,
-    empty_quota: Option<Quota>,
+    quotas: Vec<Quota>,
+    quotas_per_key: Vec<Quota>,
+    #[cfg(feature = "redis")]
+    fleet: Option<(tower_leeway_redis::Fleet, String)>,
 }
 
 impl LeewayBuilder<LlmLayer> {
@@ -130,31 +133,36 @@ impl<Outer> LeewayBuilder<Outer> {
             retry: RetryLayer::default(),
             gate: Gate::builder().keys(KeyBy::UPSTREAM),
             protocol: Http::new(),
-            slots: DEFAULT_CONCURRENCY.into(),
+            slots: None,
             breaker: Breaker::default()
                 .open_for(Duration::from_secs(1))
                 .growing_to(Duration::from_secs(60)),
             learner: Some(Learner::default()),
             listeners: Listeners::default(),
-            empty_quota: None,
+            quotas: Vec::new(),
+            quotas_per_key: Vec::new(),
+            #[cfg(feature = "redis")]
+            fleet: None,
         }
-    }
-
-    fn limiter(&mut self, quota: Quota) -> QuotaLimiter {
-        self.empty_quota = self.empty_quota.or((quota.size() == 0).then_some(quota));
-        QuotaLimiter::new(quota)
     }
 
     /// Adds a quota over all calls, on top of whatever is learned.
     pub fn quota(mut self, quota: Quota) -> Self {
-        let limiter = self.limiter(quota);
-        Self { gate: self.gate.global(limiter), ..self }
+        self.quotas.push(quota);
+        self
     }
 
     /// Adds a quota for each key.
     pub fn quota_per_key(mut self, quota: Quota) -> Self {
-        let limiter = self.limiter(quota);
-        Self { gate: self.gate.per_key(limiter), ..self }
+        self.quotas_per_key.push(quota);
+        self
+    }
+
+    /// Shares the quotas, any concurrency limit that is set, pauses and the retry budget with the
+    /// processes of a fleet that give the same name. The handles then reach only what is local.
+    #[cfg(feature = "redis")]
+    pub fn fleet(self, fleet: &tower_leeway_redis::Fleet, name: &str) -> Self {
+        Self { fleet: Some((fleet.clone(), name.to_owned())), ..self }
     }
 
     /// Says which parts of a request make its key, in place of host, credential and model.
@@ -164,7 +172,7 @@ impl<Outer> LeewayBuilder<Outer> {
 
     /// Limits the calls in flight over all keys: a number or an [`Adaptive`](crate::Adaptive).
     pub fn concurrency(self, limit: impl Into<Slots>) -> Self {
-        Self { slots: limit.into(), ..self }
+        Self { slots: Some(limit.into()), ..self }
     }
 
     /// Replaces the breaker's settings.
@@ -203,19 +211,35 @@ impl<Outer> LeewayBuilder<Outer> {
         Self { gate: self.gate.clock(clock), ..self }
     }
 
+    fn with_limits(&self, gate: GateBuilder) -> GateBuilder {
+        #[cfg(feature = "redis")]
+        if let Some((fleet, name)) = &self.fleet {
+            fleet.share_budget(name, self.retry.get_budget());
+            let slots = self.slots.as_ref().and_then(Slots::fixed_limit);
+            let of_keys = fleet.limits(&format!("{name}:key"), &self.quotas_per_key, None);
+            return gate
+                .global(fleet.limits(name, &self.quotas, slots))
+                .per_key(of_keys)
+                .per_key(fleet.pause(name));
+        }
+        let gate =
+            self.quotas.iter().copied().map(QuotaLimiter::new).fold(gate, GateBuilder::global);
+        self.quotas_per_key.iter().copied().map(QuotaLimiter::new).fold(gate, GateBuilder::per_key)
+    }
+
     /// Makes the layer, unless the settings would let no call through.
     pub fn build(self) -> Result<Leeway<Outer>, SettingsError> {
-        if let Some(quota) = self.empty_quota {
-            return Err(SettingsError::EmptyQuota(quota));
+        if let Some(quota) =
+            self.quotas.iter().chain(&self.quotas_per_key).find(|it| it.size() == 0)
+        {
+            return Err(SettingsError::EmptyQuota(*quota));
         }
-        if self.slots.state().limit == 0 {
+        let slots = self.slots.clone().unwrap_or(DEFAULT_CONCURRENCY.into());
+        if slots.state().limit == 0 {
             return Err(SettingsError::NoSlots);
         }
-        let gate = self
-            .gate
-            .listeners(&self.listeners)
-            .global(self.slots)
-            .per_key(Circuit::new(self.breaker));
+        let gate = self.with_limits(self.gate.clone()).listeners(&self.listeners);
+        let gate = gate.global(slots).per_key(Circuit::new(self.breaker));
         let gate = self.learner.into_iter().fold(gate, GateBuilder::per_key);
         let retry = self.retry.listeners(&self.listeners).protocol(self.protocol.clone());
         Ok(Leeway { outer: self.outer, retry, gate: GateLayer::new(gate, self.protocol) })

@@ -20,6 +20,16 @@ impl Money {
         self.0.try_into().unwrap_or(f64::MAX)
     }
 
+    /// The amount in billionths, rounded up, for a store that counts in integers.
+    pub fn billionths(self) -> u64 {
+        self.0.saturating_mul(1_000_000_000.into()).ceil().try_into().unwrap_or(u64::MAX)
+    }
+
+    /// So many billionths.
+    pub fn from_billionths(count: u64) -> Self {
+        Self(Decimal::from_i128_with_scale(count.into(), 9))
+    }
+
     /// What `tokens` cost, if this is the price of a million.
     fn per_million(self, tokens: u64) -> Self {
         Self(self.0.saturating_mul(Decimal::from_i128_with_scale(tokens.into(), 6)))

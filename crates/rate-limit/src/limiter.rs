@@ -71,21 +71,6 @@ impl QuotaLimiter {
         }
     }
 
-    /// What `demand` takes. An output cap is only a ceiling, so one larger than the quota
-    /// reserves all of the quota and is not refused.
-    #[inline]
-    fn amount(&self, demand: &Demand) -> u64 {
-        let (amount, size) = (demand.amount(self.quota.unit), self.quota.size());
-        let is_cap_that_overflows =
-            amount > size && demand.calls() == 1 && amount - self.output_in(demand) < size;
-        if is_cap_that_overflows { size } else { amount }
-    }
-
-    fn output_in(&self, demand: &Demand) -> u64 {
-        let counts_output = matches!(self.quota.unit, Unit::Tokens | Unit::OutputTokens);
-        if counts_output { demand.amount(Unit::OutputTokens) } else { 0 }
-    }
-
     fn spent(&mut self, now: Time) -> u64 {
         match &mut self.meter {
             Meter::Bucket(bucket) => bucket.spent(now),
@@ -117,11 +102,11 @@ impl Capacity for QuotaLimiter {
 
     fn check(&mut self, moment: &mut Moment<'_>, demand: &Demand) -> Wait {
         let now = moment.now();
-        Wait::until(self.fits_at(now, self.amount(demand)), now)
+        Wait::until(self.fits_at(now, self.quota.amount(demand)), now)
     }
 
     fn earliest(&mut self, moment: &mut Moment<'_>, demand: &Demand) -> Time {
-        let (amount, has_cap) = (self.amount(demand), self.output_in(demand) > 0);
+        let (amount, has_cap) = (self.quota.amount(demand), self.quota.output_in(demand) > 0);
         match &mut self.meter {
             // Most of an output cap usually comes back, so no forecast from it is sure.
             _ if has_cap => Time::ZERO,
@@ -133,15 +118,11 @@ impl Capacity for QuotaLimiter {
     }
 
     fn standing(&mut self, moment: &mut Moment<'_>, cost: Cost) -> Standing {
-        let Quota { limit, period, unit, .. } = self.quota;
-        let (cost, now) = (self.amount(&cost.into()), moment.now());
-        if cost > self.quota.size() {
-            return Standing::Hopeless(Refusal::new(Reason::TooLarge {
-                cost,
-                limit: self.quota.size(),
-                unit,
-            }));
+        if let Some(refusal) = self.quota.too_large(cost) {
+            return Standing::Hopeless(refusal);
         }
+        let Quota { limit, period, .. } = self.quota;
+        let (cost, now) = (self.quota.amount(&cost.into()), moment.now());
         let wait = self.fits_at(now, cost) - now;
         Standing::MayWait(
             Refusal::new(Reason::RateLimited).with_wait(wait).with_quota(limit, period),
@@ -154,17 +135,12 @@ impl Capacity for QuotaLimiter {
             _ => moment.now(),
         };
         self.last_serial = call.serial;
-        self.take(time, self.amount(&call.cost.into()));
+        self.take(time, self.quota.amount(&call.cost.into()));
     }
 
     fn finished(&mut self, moment: &mut Moment<'_>, call: &Admission, ending: &Ending) {
-        let used = if ending.refunded {
-            Some(0)
-        } else {
-            ending.usage.and_then(|usage| usage.amount(self.quota.unit))
-        };
-        let Some(used) = used else { return };
-        let charged = self.amount(&call.cost.into());
+        let Some(used) = ending.used(self.quota.unit) else { return };
+        let charged = self.quota.amount(&call.cost.into());
         match &mut self.meter {
             // One absurd report must not put the quota in debt for longer than a refill.
             _ if used > charged => self.take(moment.now(), (used - charged).min(self.quota.size())),

@@ -2,7 +2,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use tower_leeway_core::Unit;
+use tower_leeway_core::{Cost, Demand, Reason, Refusal, Unit};
 
 /// So much in so long. It counts requests in a token bucket unless told otherwise.
 ///
@@ -95,6 +95,32 @@ impl Quota {
             Shape::Bucket { burst } if self.limit > 0 => burst,
             _ => self.limit,
         }
+    }
+
+    /// Whether it is a sliding window, and not a bucket.
+    pub fn is_sliding_window(&self) -> bool {
+        self.shape == Shape::SlidingWindow
+    }
+
+    /// What `demand` takes from it. An output cap is only a ceiling, so one larger than the quota
+    /// reserves all of the quota and is not refused.
+    #[inline]
+    pub fn amount(&self, demand: &Demand) -> u64 {
+        let (amount, size) = (demand.amount(self.unit), self.size());
+        let is_cap_that_overflows =
+            amount > size && demand.calls() == 1 && amount - self.output_in(demand) < size;
+        if is_cap_that_overflows { size } else { amount }
+    }
+
+    pub(crate) fn output_in(&self, demand: &Demand) -> u64 {
+        let counts_output = matches!(self.unit, Unit::Tokens | Unit::OutputTokens);
+        if counts_output { demand.amount(Unit::OutputTokens) } else { 0 }
+    }
+
+    /// The refusal for a cost that can never fit.
+    pub fn too_large(&self, cost: Cost) -> Option<Refusal> {
+        let (cost, limit) = (self.amount(&cost.into()), self.size());
+        (cost > limit).then_some(Refusal::new(Reason::TooLarge { cost, limit, unit: self.unit }))
     }
 }
 

@@ -51,6 +51,13 @@ impl Backoff {
         Self { jitter, ..self }
     }
 
+    /// A delay to follow so many earlier ones.
+    pub fn after(&self, retries: u32) -> Duration {
+        let previous =
+            self.jitter(Jitter::None).delay(retries.saturating_sub(1), Duration::ZERO, 0.0);
+        self.delay(retries, previous, rand::random())
+    }
+
     /// The delay after `retries` earlier ones, the last of which was `previous`.
     /// `chance` is uniform from 0 to 1.
     pub(crate) fn delay(&self, retries: u32, previous: Duration, chance: f64) -> Duration {

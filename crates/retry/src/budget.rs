@@ -44,10 +44,30 @@ impl RetryBudget {
         Self(None)
     }
 
+    /// The retries that it would allow now, or `None` if it has no cap.
+    pub fn balance(&self) -> Option<f64> {
+        Some(self.0.as_ref()?.balance.load(Relaxed) as f64 / RETRY as f64)
+    }
+
+    /// The most retries that it can save up.
+    pub fn most_saved(&self) -> f64 {
+        self.0.as_ref().map_or(f64::INFINITY, |account| account.most() as f64 / RETRY as f64)
+    }
+
+    /// Adds retries to the balance, or takes them away, as when it is pooled with others.
+    pub fn adjust(&self, retries: f64) {
+        if let Some(account) = &self.0 {
+            let change = (retries * RETRY as f64).round() as i64;
+            account.balance.update(Relaxed, Relaxed, |it| {
+                it.saturating_add_signed(change).min(account.most())
+            });
+        }
+    }
+
     #[inline]
     pub(crate) fn deposit(&self) {
         if let Some(account) = &self.0 {
-            account.add(account.deposit, account.reserve.max(RETRY) * SAVINGS);
+            account.add(account.deposit, account.most());
         }
     }
 
@@ -65,6 +85,11 @@ impl RetryBudget {
 }
 
 impl Account {
+    #[inline]
+    fn most(&self) -> u64 {
+        self.reserve.max(RETRY) * SAVINGS
+    }
+
     /// A full account is only read, so healthy traffic does not contend for it.
     #[inline]
     fn add(&self, amount: u64, up_to: u64) {

@@ -143,6 +143,9 @@ impl<F, J> Attempt<F, J> {
         if let Poll::Ready(result) = polled {
             return Some(Ended { result, sent_at: *this.sent_at, report });
         }
+        if report.waiting {
+            AttemptScope::report(|outer| outer.waiting = true);
+        }
         *this.sent_at =
             if report.waiting { None } else { this.sent_at.or_else(|| Some(Instant::now())) };
         None

@@ -63,6 +63,16 @@ impl<P, R> RetryLayer<P, R> {
         self.set(|settings| settings.budget = budget)
     }
 
+    /// Its budget.
+    pub fn get_budget(&self) -> &RetryBudget {
+        &self.settings.budget
+    }
+
+    /// The most times that it sends a call.
+    pub fn get_attempts(&self) -> u32 {
+        self.settings.attempts
+    }
+
     /// Limits the time from sending an attempt to its response's head. `None` lifts the limit.
     #[must_use]
     pub fn attempt_timeout(self, limit: impl Into<Option<Duration>>) -> Self {

@@ -43,6 +43,11 @@ pub enum Decision {
 }
 
 impl Attempted {
+    /// An attempt that has no other upstream to turn to.
+    pub fn new(outcome: Outcome, repeat: Repeat, attempts: u32) -> Self {
+        Self { outcome, repeat, attempts, has_alternative: false }
+    }
+
     /// What the built-in policy decides.
     pub fn default_decision(&self) -> Decision {
         let harmless = match self.outcome.verdict {

@@ -148,8 +148,13 @@ impl<'a, S> Search<'a, S> {
                     None => Box::pin(self.wait()).await?,
                 },
             };
-            match Reservation::make(plan.wallets(target), plan.price(choice, target, INPUT_MARGIN))
-            {
+            let price = plan.price(choice, target, INPUT_MARGIN);
+            let mut reserved = Reservation::make(plan.wallets(target), price);
+            while let Err(Shortfall::Asking(answered)) = reserved {
+                Box::pin(answered).await;
+                reserved = Reservation::make(plan.wallets(target), price);
+            }
+            match reserved {
                 Ok(reservation) => return Ok(Admitted { choice, target, permit, reservation }),
                 Err(shortfall) => {
                     permit.refund();
@@ -167,7 +172,11 @@ impl<'a, S> Search<'a, S> {
         target: &Target,
         turn: &mut Option<(Key, Permit)>,
     ) -> Result<(), Refusal> {
-        let Shortfall::UntilSettled(wallet, settled) = shortfall else { return Ok(()) };
+        let (wallet, settled) = match shortfall {
+            Shortfall::UntilSettled(wallet, settled) => (wallet, settled),
+            Shortfall::StoreAway => return Err(Refusal::new(Reason::StoreAway)),
+            Shortfall::Spent | Shortfall::Asking(_) => return Ok(()),
+        };
         if wallet == target.live.wallet.key() {
             self.reserved_out.push(target.index);
             if self.targets().iter().any(|other| self.is_promising(other, false)) {

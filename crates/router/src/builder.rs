@@ -14,7 +14,7 @@ use tower_leeway_retry::{Decision, RetryLayer};
 use crate::channel::Live;
 use crate::route::Route;
 use crate::router::{Rules, Table};
-use crate::{AUTO, Caps, Channel, ModelSpec, Prompt, Router, Tier, Wallet};
+use crate::{AUTO, Caps, Channel, Local, ModelSpec, Prompt, Router, Store, Tier, Wallet};
 
 const LLM_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -30,6 +30,7 @@ pub struct RouterBuilder<S> {
     breaker: Breaker,
     learner: Learner,
     extensions: Vec<Box<Extend>>,
+    store: Arc<dyn Store>,
 }
 
 impl<S> Default for RouterBuilder<S> {
@@ -57,6 +58,7 @@ impl<S> Default for RouterBuilder<S> {
                 .growing_to(Duration::from_secs(16)),
             learner: Learner::default(),
             extensions: Vec::new(),
+            store: Arc::new(Local),
         }
     }
 }
@@ -146,6 +148,12 @@ impl<S> RouterBuilder<S> {
         self
     }
 
+    /// Keeps the quotas, concurrency limits, pauses, retry budget and spend caps in a store, such
+    /// as a fleet's. Channels are shared by their names. A reload must give the same store.
+    pub fn store(self, store: Arc<dyn Store>) -> Self {
+        Self { store, ..self }
+    }
+
     /// Whether any channel calls with a key of its own, or with a header or query that may be one.
     pub fn holds_keys(&self) -> bool {
         self.channels.iter().any(|(channel, _)| channel.endpoint.may_hold_a_key())
@@ -166,7 +174,7 @@ impl<S> RouterBuilder<S> {
                 return fault(&channel.name, "is the name of two channels");
             }
             let is_empty = channel.quotas.iter().any(|quota| quota.size() == 0);
-            if is_empty || channel.weight == 0 || channel.concurrency == 0 {
+            if is_empty || channel.weight == 0 || channel.slots() == 0 {
                 return fault(&channel.name, "has a weight, concurrency or quota of zero");
             }
             if !channel.serves(None) && !channel.named_models().any(|it| channel.serves(Some(it))) {
@@ -219,7 +227,7 @@ impl<S> RouterBuilder<S> {
             });
         }
         let gate = self.extensions.iter().fold(gate, |gate, extend| extend(name, gate));
-        Live::new(gate, Circuit::new(self.breaker), moved)
+        Live::new(name, gate.per_key(Circuit::new(self.breaker)), &*self.store, moved)
     }
 
     pub(crate) fn into_table(self, old: Option<&Table<S>>) -> Result<Table<S>, BuildError> {
@@ -230,7 +238,7 @@ impl<S> RouterBuilder<S> {
                 Some((old, live)) if old.endpoint.url() == channel.endpoint.url() => live.clone(),
                 moved => Arc::new(self.new_live(&channel.name, moved.map(|(_, live)| &**live))),
             };
-            live.configure(channel, self.rules.places, self.has_stand_in(channel));
+            live.configure(channel, &*self.store, self.rules.places, self.has_stand_in(channel));
             (Arc::new(channel.clone()), live)
         };
         let channels: Vec<_> = self.channels.iter().map(open).collect();
@@ -256,10 +264,14 @@ impl<S> RouterBuilder<S> {
         let turnstile =
             old.map_or_else(|| line().per_key(Slots::from(1)).build(), |old| old.turnstile.clone());
         turnstile.set_places(self.rules.places);
-        let wallet = old.map_or_else(|| Wallet::new(self.caps), |old| old.wallet.clone());
+        let wallet = old.map_or_else(
+            || Wallet::in_store(self.caps, &*self.store, "all"),
+            |old| old.wallet.clone(),
+        );
         wallet.set_caps(self.caps);
         let mut rules = self.rules;
         rules.retry = rules.retry.listeners(&rules.listeners);
+        self.store.add_budget(rules.retry.get_budget());
         let services = self.channels.into_iter().map(|(_, service)| service).collect();
         Ok(Table {
             channels,

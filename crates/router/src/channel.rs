@@ -2,14 +2,16 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use tower_leeway_circuit_breaker::{BreakerState, Circuit, CircuitBreakerHandle};
+use tower_leeway_circuit_breaker::{BreakerState, CircuitBreakerHandle};
 use tower_leeway_concurrency::{ConcurrencyHandle, Slots};
 use tower_leeway_core::{Gate, GateBuilder, Share};
 use tower_leeway_llm::Price;
-use tower_leeway_rate_limit::{Quota, QuotaSet};
+use tower_leeway_rate_limit::Quota;
 
 use crate::account::Account;
-use crate::{Caps, Endpoint, Totals, Wallet};
+use crate::{Caps, Endpoint, Store, Totals, Wallet};
+
+const USUAL_CONCURRENCY: usize = 1_000;
 
 /// One account at one provider, and what it may be used for.
 #[derive(Clone, Debug)]
@@ -23,7 +25,8 @@ pub struct Channel {
     pub(crate) priority: i32,
     pub(crate) weight: u32,
     pub(crate) quotas: Vec<Quota>,
-    pub(crate) concurrency: usize,
+    pub(crate) concurrency: Option<usize>,
+    usual_concurrency: usize,
     pub(crate) caps: Caps,
 }
 
@@ -39,7 +42,8 @@ impl Channel {
             priority: 0,
             weight: 1,
             quotas: Vec::new(),
-            concurrency: 1_000,
+            concurrency: None,
+            usual_concurrency: USUAL_CONCURRENCY,
             caps: Caps::default(),
         }
     }
@@ -86,13 +90,24 @@ impl Channel {
     /// Limits its calls in flight.
     #[must_use]
     pub fn concurrency(self, concurrency: usize) -> Self {
-        Self { concurrency, ..self }
+        Self { concurrency: Some(concurrency), ..self }
+    }
+
+    /// Changes the 1,000 slots that it has when it is given no [limit](Self::concurrency). Unlike
+    /// a limit, they are each process's own, and are not shared through a [`Store`].
+    #[must_use]
+    pub fn usual_concurrency(self, usual_concurrency: usize) -> Self {
+        Self { usual_concurrency, ..self }
     }
 
     /// Caps what is spent on it.
     #[must_use]
     pub fn caps(self, caps: Caps) -> Self {
         Self { caps, ..self }
+    }
+
+    pub(crate) fn slots(&self) -> usize {
+        self.concurrency.unwrap_or(self.usual_concurrency)
     }
 
     pub(crate) fn serves(&self, model: Option<&str>) -> bool {
@@ -117,25 +132,38 @@ pub(crate) struct Live {
 
 impl Live {
     /// A channel that has `moved` to another URL keeps only its accounts.
-    pub(crate) fn new(gate: GateBuilder, circuit: Circuit, moved: Option<&Self>) -> Self {
-        let gate = gate.global(Slots::from(0)).global(QuotaSet::default());
-        let gate = gate.per_key(circuit).per_key(Account::default()).build();
-        let wallet = moved.map_or_else(|| Wallet::new(Caps::default()), |it| it.wallet.clone());
+    pub(crate) fn new(
+        name: &str,
+        gate: GateBuilder,
+        store: &dyn Store,
+        moved: Option<&Self>,
+    ) -> Self {
+        let name = format!("channel:{name}");
+        let gate = store.add_limits(&name, gate.global(Slots::from(0)));
+        let gate = gate.per_key(Account::default()).build();
+        let wallet = moved.map_or_else(
+            || Wallet::in_store(Caps::default(), store, &name),
+            |it| it.wallet.clone(),
+        );
         Self { gate, wallet, totals: moved.map(|it| it.totals.clone()).unwrap_or_default() }
     }
 
-    pub(crate) fn configure(&self, channel: &Channel, places: usize, has_others: bool) {
+    pub(crate) fn configure(
+        &self,
+        channel: &Channel,
+        store: &dyn Store,
+        places: usize,
+        has_others: bool,
+    ) {
         let gate = &self.gate;
         gate.set_places(places);
-        gate.update(Share::Global, |set: &mut QuotaSet, moment| {
-            set.replace(&channel.quotas, moment.now())
-        });
+        store.set_limits(gate, &channel.quotas, channel.concurrency);
         gate.update(Share::PerKey, |account: &mut Account, _| {
             account.takes_out = has_others && !channel.endpoint.uses_callers_key();
             // New settings may well have a new key.
             account.bring_back();
         });
-        ConcurrencyHandle::from(gate.clone()).set_limit(Share::Global, channel.concurrency);
+        ConcurrencyHandle::from(gate.clone()).set_limit(Share::Global, channel.slots());
         self.wallet.set_caps(channel.caps);
     }
 }

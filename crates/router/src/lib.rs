@@ -42,6 +42,7 @@ mod plan;
 mod route;
 mod router;
 mod settings;
+mod store;
 mod wallet;
 
 pub use bill::{Attempt, Bill, Routed, Totals};
@@ -53,4 +54,5 @@ pub use model::{ModelSpec, Prompt, Tier};
 pub use plan::{AUTO, Quote};
 pub use router::{Body, Router};
 pub use settings::{Settings, SettingsError, TenantSettings};
+pub use store::{Funding, Local, Store, Treasury};
 pub use wallet::{Caps, Wallet};

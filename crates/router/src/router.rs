@@ -125,6 +125,11 @@ impl<S> Router<S> {
         self.0.load().gates().map(Gate::state).map(|GateState { in_flight, .. }| in_flight).sum()
     }
 
+    /// The most times that it sends a call.
+    pub fn attempts(&self) -> u32 {
+        self.0.load().rules.retry.get_attempts()
+    }
+
     /// What has been spent over all channels.
     pub fn spent(&self) -> Money {
         self.0.load().wallet.spent()

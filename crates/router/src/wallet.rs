@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::task::Wake;
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
@@ -8,6 +9,8 @@ use tokio::sync::futures::OwnedNotified;
 use tokio::time::Instant;
 use tower_leeway_core::{Key, Reason, Refusal};
 use tower_leeway_llm::Money;
+
+use crate::{Funding, Local, Store, Treasury};
 
 const DAY: u64 = 86_400;
 
@@ -26,7 +29,16 @@ pub struct Caps {
 #[derive(Clone, Debug)]
 pub struct Wallet {
     books: Arc<Mutex<Books>>,
-    settled: Arc<Notify>,
+    settled: Arc<Settled>,
+}
+
+#[derive(Debug, Default)]
+struct Settled(Arc<Notify>);
+
+impl Wake for Settled {
+    fn wake(self: Arc<Self>) {
+        self.0.notify_waiters();
+    }
 }
 
 #[derive(Debug)]
@@ -38,6 +50,7 @@ struct Books {
     reserved: Money,
     /// The time since the epoch is counted on tokio's clock from here, so that tests can pause it.
     origin: (Instant, Duration),
+    treasury: Option<Box<dyn Treasury>>,
 }
 
 /// Why an amount cannot be reserved.
@@ -46,6 +59,9 @@ pub(crate) enum Shortfall {
     Spent,
     /// Calls in flight have reserved the rest, and will probably use less.
     UntilSettled(Key, OwnedNotified),
+    /// A shared store will answer in a moment.
+    Asking(OwnedNotified),
+    StoreAway,
 }
 
 impl Books {
@@ -66,8 +82,10 @@ impl Books {
             return Some(Refusal::new(Reason::Unpriced));
         };
         let passes = |cap: Option<Money>, spent: Money| cap.is_some_and(|cap| spent + amount > cap);
-        let for_good = passes(self.caps.total, self.total) || passes(self.caps.daily, Money::ZERO);
-        (for_good || passes(self.caps.daily, self.day.1))
+        let (total, today) = self.treasury.as_ref().and_then(|it| it.spent()).unwrap_or_default();
+        let for_good =
+            passes(self.caps.total, self.total.max(total)) || passes(self.caps.daily, Money::ZERO);
+        (for_good || passes(self.caps.daily, self.day.1.max(today)))
             .then(|| Refusal::new(Reason::SpendCap).with_wait((!for_good).then_some(tomorrow)))
     }
 }
@@ -75,6 +93,14 @@ impl Books {
 impl Wallet {
     /// A wallet with nothing spent.
     pub fn new(caps: Caps) -> Self {
+        Self::in_store(caps, &Local, "")
+    }
+
+    /// The wallet of this name in a store, whose caps cover all who share it.
+    pub fn in_store(caps: Caps, store: &dyn Store, name: &str) -> Self {
+        let settled = Arc::<Settled>::default();
+        let treasury = store.treasury(name, settled.clone().into());
+        treasury.iter().for_each(|treasury| treasury.set_caps(caps));
         let origin = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
         let books = Books {
             caps,
@@ -82,17 +108,21 @@ impl Wallet {
             day: (0, Money::ZERO),
             reserved: Money::ZERO,
             origin,
+            treasury,
         };
-        Self { books: Arc::new(Mutex::new(books)), settled: Arc::default() }
+        Self { books: Arc::new(Mutex::new(books)), settled }
     }
 
     /// Changes the caps. What is spent stays spent.
     pub fn set_caps(&self, caps: Caps) {
-        self.books.lock().caps = caps;
-        self.settled.notify_waiters();
+        let mut books = self.books.lock();
+        books.caps = caps;
+        books.treasury.iter().for_each(|treasury| treasury.set_caps(caps));
+        drop(books);
+        self.settled.0.notify_waiters();
     }
 
-    /// All that has been spent.
+    /// All that this process has spent.
     pub fn spent(&self) -> Money {
         self.books.lock().total
     }
@@ -106,35 +136,48 @@ impl Wallet {
         self.books.lock().refusal(amount)
     }
 
-    fn reserve(&self, amount: Option<Money>) -> Result<(), Shortfall> {
+    /// Returns whether the treasury holds the amount too. With no cap, it is not troubled.
+    fn reserve(&self, amount: Option<Money>) -> Result<bool, Shortfall> {
         let mut books = self.books.lock();
-        let reserved = books.reserved;
+        let (reserved, changed) = (books.reserved, || self.settled.0.clone().notified_owned());
         if books.refusal(amount.map(|amount| amount + reserved)).is_some() {
             return Err(match books.refusal(amount) {
                 Some(_) => Shortfall::Spent,
-                None => Shortfall::UntilSettled(self.key(), self.settled.clone().notified_owned()),
+                None => Shortfall::UntilSettled(self.key(), changed()),
             });
         }
-        books.reserved += amount.unwrap_or_default();
-        Ok(())
+        let amount = amount.unwrap_or_default();
+        let treasury = books.treasury.as_ref().filter(|_| books.caps != Caps::default());
+        let is_shared = treasury.is_some();
+        // The wait begins before the question, or the answer could come between them.
+        match treasury.map(|treasury| (changed(), treasury.reserve(amount))) {
+            None | Some((_, Funding::Granted)) => books.reserved += amount,
+            Some((changed, Funding::Asking)) => return Err(Shortfall::Asking(changed)),
+            Some((changed, Funding::Short)) => {
+                return Err(Shortfall::UntilSettled(self.key(), changed));
+            }
+            Some((_, Funding::Away)) => return Err(Shortfall::StoreAway),
+        }
+        Ok(is_shared)
     }
 
-    fn settle(&self, reserved: Money, spent: Money) {
+    fn settle(&self, reserved: Money, spent: Money, is_shared: bool) {
         {
             let mut books = self.books.lock();
             books.turn_page();
             books.reserved = books.reserved - reserved;
             books.total += spent;
             books.day.1 += spent;
+            books.treasury.iter().filter(|_| is_shared).for_each(|it| it.settle(reserved, spent));
         }
-        self.settled.notify_waiters();
+        self.settled.0.notify_waiters();
     }
 }
 
 /// An amount set aside in several wallets. Dropping it spends nothing.
 #[derive(Default)]
 pub(crate) struct Reservation {
-    wallets: SmallVec<[Wallet; 3]>,
+    wallets: SmallVec<[(Wallet, bool); 3]>,
     amount: Money,
     spent: Money,
 }
@@ -147,8 +190,8 @@ impl Reservation {
         let mut reservation = Self::default();
         reservation.amount = amount.unwrap_or_default();
         for wallet in wallets {
-            wallet.reserve(amount)?;
-            reservation.wallets.extend(amount.map(|_| wallet.clone()));
+            let is_shared = wallet.reserve(amount)?;
+            reservation.wallets.extend(amount.map(|_| (wallet.clone(), is_shared)));
         }
         Ok(reservation)
     }
@@ -160,6 +203,8 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.wallets.iter().for_each(|wallet| wallet.settle(self.amount, self.spent));
+        for (wallet, is_shared) in &self.wallets {
+            wallet.settle(self.amount, self.spent, *is_shared);
+        }
     }
 }

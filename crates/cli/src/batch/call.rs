@@ -77,7 +77,7 @@ async fn conclude(
     let (outcome, message) = match sent {
         Err(error) => match error.refusal().map(|refusal| refusal.reason) {
             Some(Reason::Closed) => return Finished::Unsent,
-            Some(Reason::SpendCap | Reason::ChannelsOut) => {
+            Some(Reason::SpendCap | Reason::ChannelsOut | Reason::StoreAway) => {
                 return Finished::Stop(error.to_string());
             }
             _ => (error.outcome(), explain(&error)),

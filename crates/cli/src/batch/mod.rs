@@ -21,6 +21,7 @@ use tower_leeway::router::Auth;
 
 use self::input::{Input, Line};
 use self::upstream::Upstream;
+use crate::stores::{FleetFlags, Namespace, Rates};
 use crate::text::{self, say};
 
 const AFTER_HELP: &str = "\
@@ -71,9 +72,15 @@ pub struct Arguments {
     /// A header to add to every call; may be repeated
     #[arg(long, short = 'H', value_name = "NAME: VALUE")]
     header: Vec<String>,
-    /// The most calls in flight
-    #[arg(long, value_name = "N", default_value_t = 1_000, value_parser = value_parser!(u16).range(1..))]
-    concurrency: u16,
+    /// The most calls in flight [default: 1000]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
+    concurrency: Option<u16>,
+    #[command(flatten)]
+    rates: Rates,
+    #[command(flatten)]
+    fleet: FleetFlags,
+    #[command(flatten)]
+    namespace: Namespace,
     /// How long one call may be silent
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = text::duration)]
     timeout: Duration,
@@ -84,7 +91,16 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     ensure!(!arguments.timeout.is_zero(), "--timeout must be more than zero");
-    let upstream = Upstream::new(&arguments)?;
+    let fleet =
+        if arguments.dry_run { None } else { arguments.fleet.join(&arguments.namespace).await? };
+    let ended = send(&arguments, Upstream::new(&arguments, fleet.as_ref())?).await;
+    if let Some(fleet) = fleet {
+        fleet.leave().await;
+    }
+    ended
+}
+
+async fn send(arguments: &Arguments, upstream: Upstream) -> anyhow::Result<ExitCode> {
     let is_routable = |line: &Line| {
         let Some(router) = &upstream.router else { return Ok(()) };
         let quotes = router.quote(&line.request()?)?;
@@ -112,5 +128,5 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     if answered > 0 {
         say(format_args!("resuming: {answered} of {total} lines have {kind} answer already"));
     }
-    runner::run(&arguments, &upstream, input, (output, &name)).await
+    runner::run(arguments, &upstream, input, (output, &name)).await
 }

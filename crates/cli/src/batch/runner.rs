@@ -66,7 +66,8 @@ pub async fn run(
     let (mut interrupts, mut ticks) = (Interrupts::listen()?, tokio::time::interval(TICK));
     let (mut lines, mut calls, mut bytes_held) =
         (input.unanswered().fuse(), FuturesUnordered::new(), 0);
-    let most_calls = usize::from(arguments.concurrency) * upstream.gates.len() + READ_AHEAD;
+    let most_calls =
+        usize::from(arguments.concurrency.unwrap_or(1_000)) * upstream.gates.len() + READ_AHEAD;
     loop {
         while run.stop.is_none() && calls.len() < most_calls && bytes_held < MOST_BYTES_HELD {
             match lines.next() {

@@ -13,14 +13,16 @@ use parking_lot::Mutex;
 use tower::util::{BoxCloneService, BoxCloneSyncService};
 use tower::{Layer, Service, ServiceExt, service_fn};
 use tower_leeway::core::Gate;
+use tower_leeway::redis::Fleet;
 use tower_leeway::retry::Attempted;
-use tower_leeway::router::{Caps, Endpoint, Routed, Router};
-use tower_leeway::{BoxError, Breaker, Error, Leeway, RetryLayer, Stats, Verdict};
+use tower_leeway::router::{Caps, Endpoint, Routed, Router, Wallet};
+use tower_leeway::{BoxError, Breaker, Error, Leeway, LeewayBuilder, RetryLayer, Stats, Verdict};
 use tower_leeway_sim::{Provider, Scenario};
 
 use super::Arguments;
 use super::contact::Contact;
 use crate::settings;
+use crate::stores::UPSTREAM;
 use crate::text::say;
 
 /// A provider that wants a longer wait than this ends the run, which can be resumed later.
@@ -86,7 +88,7 @@ fn endpoint(arguments: &Arguments) -> anyhow::Result<Endpoint> {
 }
 
 impl Upstream {
-    pub fn new(arguments: &Arguments) -> anyhow::Result<Self> {
+    pub fn new(arguments: &Arguments, fleet: Option<&Fleet>) -> anyhow::Result<Self> {
         let (stats, contact) = (Stats::default(), Arc::<Mutex<Contact>>::default());
         // Most of the quota is spent at the start, so that even a short file shows the pacing.
         let simulator =
@@ -106,7 +108,15 @@ impl Upstream {
 
         let Some(path) = &arguments.config else {
             let endpoint = endpoint(arguments)?;
-            let builder = Leeway::llm().concurrency(usize::from(arguments.concurrency));
+            let mut builder = arguments.rates.quotas().fold(Leeway::llm(), LeewayBuilder::quota);
+            builder = arguments
+                .concurrency
+                .map(usize::from)
+                .into_iter()
+                .fold(builder, LeewayBuilder::concurrency);
+            builder = fleet
+                .iter()
+                .fold(builder, |it, fleet| it.fleet(fleet, &format!("channel:{UPSTREAM}")));
             let leeway = builder.breaker(breaker).retry(patient).listener(stats.clone()).build()?;
             let (service, aimed) = (leeway.layer(client), Arc::new(endpoint.clone()));
             let sender = BoxCloneService::new(service_fn(move |mut request: Request<Bytes>| {
@@ -127,11 +137,16 @@ impl Upstream {
             if arguments.dry_run { Some("unused".into()) } else { settings::variable(name) }
         };
         let builder = file.router(client, &variable).with_context(|| path.display().to_string())?;
-        let total = file.caps().total.into_iter().chain(arguments.max_spend).min();
-        let builder = builder.caps(Caps { total, ..file.caps() }).max_waiting(usize::MAX);
+        let builder =
+            fleet.into_iter().fold(builder, |it, fleet| it.store(Arc::new(fleet.clone())));
+        let builder = builder.max_waiting(usize::MAX);
         let router = builder.breaker(breaker).retry(patient).listener(stats.clone()).build()?;
         let (channels, routed) = (router.channels(), router.clone());
-        let send = service_fn(move |request| routed.send(request)).map_response(boxed);
+        let of_this_run = Wallet::new(Caps { total: arguments.max_spend, daily: None });
+        let send = service_fn(move |mut request: Request<Bytes>| {
+            request.extensions_mut().insert(of_this_run.clone());
+            routed.send(request).map_ok(boxed)
+        });
         Ok(Self {
             sender: BoxCloneService::new(send),
             gates: channels.iter().map(|channel| channel.gate.clone()).collect(),

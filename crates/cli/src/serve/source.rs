@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::{ArgGroup, Args, value_parser};
-use tower_leeway::Quota;
 use tower_leeway::router::{Auth, Channel, Endpoint, Router};
 use tower_leeway_gateway::{Client, Setup};
 
+use crate::stores::{Rates, UPSTREAM};
 use crate::{settings, text};
 
 #[derive(Args)]
@@ -18,7 +18,7 @@ pub struct Source {
     #[arg(long, value_name = "URL", group = "source")]
     upstream: Option<String>,
     /// A settings file of channels and tenants, read again on SIGHUP
-    #[arg(long, value_name = "FILE", group = "source", conflicts_with_all = ["api_key_env", "auth", "rate", "concurrency"])]
+    #[arg(long, value_name = "FILE", group = "source", conflicts_with_all = ["api_key_env", "auth", "concurrency"])]
     pub config: Option<PathBuf>,
     /// Serve simulated providers, with some traffic of its own, which costs nothing
     #[arg(long, group = "source", conflicts_with_all = ["api_key_env", "auth"])]
@@ -29,12 +29,8 @@ pub struct Source {
     /// The header that carries that key: bearer, x-api-key, api-key or x-goog-api-key
     #[arg(long, value_name = "KIND", requires = "api_key_env")]
     auth: Option<Auth>,
-    /// A limit over all calls, such as 50/s, 3000/min or "90000 tokens/min"; may be repeated
-    #[arg(long)]
-    rate: Vec<Quota>,
-    /// Make the first --rate a token bucket of this size, in place of a sliding window
-    #[arg(long, value_name = "N", requires = "rate", value_parser = value_parser!(u64).range(1..))]
-    burst: Option<u64>,
+    #[command(flatten)]
+    rates: Rates,
     /// The most calls in flight [default: 10000]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     concurrency: Option<u32>,
@@ -52,13 +48,14 @@ pub struct Source {
 impl Source {
     /// Gives a channel the limits in the flags.
     pub fn limit(&self, channel: Channel) -> Channel {
-        let shaped = self.rate.iter().enumerate().map(|(index, rate)| match self.burst {
-            Some(burst) if index == 0 => rate.burst(burst),
-            _ => rate.sliding_window(),
-        });
-        shaped
-            .fold(channel, Channel::quota)
-            .concurrency(self.concurrency.unwrap_or(10_000) as usize)
+        let channel = self.rates.quotas().fold(channel.usual_concurrency(10_000), Channel::quota);
+        self.concurrency.iter().fold(channel, |channel, slots| channel.concurrency(*slots as usize))
+    }
+
+    /// Whether it calls a provider that surely wants a key, with none but its callers'.
+    pub fn lacks_a_key(&self) -> bool {
+        self.api_key_env.is_none()
+            && self.upstream.as_ref().is_some_and(|url| url.trim().starts_with("https:"))
     }
 
     /// What `--upstream` or `--config` describes.
@@ -74,8 +71,7 @@ impl Source {
             None => endpoint.callers_key(),
             name => endpoint.key_from_env(name, &settings::variable).context("--api-key-env")?,
         };
-        let channel =
-            Channel::new("upstream", self.auth.into_iter().fold(endpoint, Endpoint::auth));
+        let channel = Channel::new(UPSTREAM, self.auth.into_iter().fold(endpoint, Endpoint::auth));
         Ok(Setup::new(Router::builder().channel(self.limit(channel), client.clone())))
     }
 

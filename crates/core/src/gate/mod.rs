@@ -9,8 +9,8 @@ mod timers;
 
 use std::any::Any;
 use std::fmt;
-use std::sync::Arc;
-use std::task::Waker;
+use std::sync::{Arc, Weak};
+use std::task::{Wake, Waker};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -25,7 +25,7 @@ pub use self::permit::Permit;
 use crate::time::TimeSource;
 use crate::{
     AttemptScope, Call, Capacity, Error, Event, Key, KeyBy, Listeners, Moment, Needs, Refusal,
-    Standing,
+    Standing, Time,
 };
 
 /// Capacities behind one lock and one bounded line. It admits a call to all of them or to none.
@@ -71,6 +71,20 @@ pub struct GateState {
 struct Afterwards {
     wake: SmallVec<[Waker; 2]>,
     arm: Vec<timers::Order>,
+}
+
+/// Has a key's waiters looked at again.
+struct Nudge {
+    gate: Weak<Shared>,
+    key: Key,
+}
+
+impl Wake for Nudge {
+    fn wake(self: Arc<Self>) {
+        if let Some(gate) = self.gate.upgrade() {
+            Gate(gate).locked(|state, _, _| state.key_changed(self.key));
+        }
+    }
 }
 
 impl Gate {
@@ -172,6 +186,15 @@ impl Gate {
         self.0.key_by
     }
 
+    #[inline]
+    pub(crate) fn now(&self) -> Time {
+        self.0.clock.now()
+    }
+
+    pub(crate) fn waker(&self, key: Key) -> Waker {
+        Arc::new(Nudge { gate: Arc::downgrade(&self.0), key }).into()
+    }
+
     pub(crate) fn places(&self) -> Option<Arc<Semaphore>> {
         self.0.places.clone()
     }
@@ -187,7 +210,7 @@ impl Gate {
         &self,
         change: impl FnOnce(&mut State, &mut Moment<'_>, &mut Afterwards) -> T,
     ) -> T {
-        let mut moment = Moment::new(&self.0.clock, None);
+        let mut moment = Moment::new(self);
         let mut afterwards = Afterwards::default();
         let mut state = self.0.state.lock();
         let result = change(&mut state, &mut moment, &mut afterwards);

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use tower_leeway::Percentiles;
 use tower_leeway::router::ChannelState;
 
-use super::{alerts, chart, condition};
+use super::{alerts, chart, condition, jobs, queue_stats};
 use crate::gateway::Shared;
 use crate::monitor::now;
 use crate::series::SPANS;
@@ -26,7 +26,12 @@ pub(super) async fn show(
     State(shared): State<Arc<Shared>>,
     Query(view): Query<View>,
 ) -> Html<String> {
-    let (alerts, channels) = (alerts(&shared).await, shared.router.channels());
+    let stats = queue_stats(&shared).await;
+    let (alerts, channels) = (alerts(&shared, stats.as_ref()), shared.router.channels());
+    let jobs = match (&shared.jobs, &stats) {
+        (Some(it), Some(Ok(stats))) => jobs::card(&it.queue, stats).await,
+        _ => Markup::default(),
+    };
     // By default, the shortest span that holds all there is.
     let age = now().saturating_sub(shared.started);
     let holds_all = SPANS.iter().position(|(_, count, step)| count * step >= age);
@@ -57,13 +62,13 @@ pub(super) async fn show(
                 (figure("In flight", shared.router.in_flight()))
                 (figure("Spend", format_args!("{:.4}", shared.router.spent().to_f64())))
             }
-            main { @for channel in &channels { (card(&shared, channel, span)) } }
+            main { @for channel in &channels { (card(&shared, channel, span)) } (jobs) }
         }
     };
     Html(page.into_string())
 }
 
-fn figure(name: &str, value: impl std::fmt::Display) -> Markup {
+pub(super) fn figure(name: &str, value: impl std::fmt::Display) -> Markup {
     html! { div { dt { (name) } dd { (value.to_string()) } } }
 }
 

@@ -10,6 +10,7 @@ use prometheus::{CounterVec, GaugeVec, Opts, TEXT_FORMAT, TextEncoder};
 use tower_leeway::Unit;
 use tower_leeway::circuit_breaker::BreakerState;
 use tower_leeway::header_budget::HeaderBudgetHandle;
+use tower_leeway::jobs::QueueStats;
 use tower_leeway::router::ChannelState;
 
 use crate::gateway::Shared;
@@ -40,6 +41,25 @@ impl Scrape {
             self.0.extend(gauges.collect());
         }
         Ok(())
+    }
+
+    fn add_jobs(&mut self, stats: &QueueStats) -> prometheus::Result<()> {
+        let counts = [
+            ("queued", stats.queued()),
+            ("processing", stats.processing),
+            ("completed", stats.completed),
+            ("failed", stats.dead),
+        ];
+        self.add(
+            ("jobs", "Jobs in the queue"),
+            ["status"],
+            counts.map(|(status, count)| ([status], count as f64)),
+        )?;
+        self.add(
+            ("dead_letter_alert", "1 if there are too many dead letters"),
+            [],
+            [([], stats.alert.into())],
+        )
     }
 }
 
@@ -104,6 +124,26 @@ async fn scrape(shared: &Shared) -> prometheus::Result<String> {
         (("usage_log_lost_total", "Lines that could not be written"), lost as f64),
     ] {
         scrape.add(metric, [], [([], value)])?;
+    }
+    if let Some(fleet) = shared.fleet.as_ref().map(|fleet| fleet.state()) {
+        scrape.add(
+            ("redis_away", "1 if the shared limits cannot be reached"),
+            [],
+            [([], fleet.is_away.into())],
+        )?;
+        scrape.add(
+            ("fleet_processes", "Processes that share the limits"),
+            [],
+            [([], fleet.members as f64)],
+        )?;
+    }
+    if let Some(stats) = super::queue_stats(shared).await {
+        scrape.add(
+            ("job_store_failing", "1 if the job store gave no answer"),
+            [],
+            [([], stats.is_err().into())],
+        )?;
+        stats.iter().try_for_each(|stats| scrape.add_jobs(stats))?;
     }
     scrape.0.retain(|family| !family.get_metric().is_empty());
     TextEncoder::new().encode_to_string(&scrape.0)

@@ -101,7 +101,7 @@ async fn a_model_goes_only_to_channels_that_serve_it() {
     let results = send_together(&router, ["y", "x", "z"].map(chat)).await;
     assert_eq!([who(&results[0]), who(&results[1])], ["b/y", "a/x"]);
     assert_eq!(reason(&results[2]), Some(Reason::UnknownModel));
-    assert_eq!(router.models(), ["x".into(), "y".into()]);
+    assert_eq!(router.models().join(" "), "x y");
 }
 
 #[tokio::test(start_paused = true)]

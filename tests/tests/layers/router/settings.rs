@@ -49,7 +49,7 @@ fn a_file_is_read_as_people_save_it() {
         router.channels()[0].quotas,
         [tower_leeway::Quota::per_minute(1_000).tokens().sliding_window()]
     );
-    assert_eq!(router.models(), ["auto".into(), "m".into()]);
+    assert_eq!(router.models().join(" "), "auto m");
 }
 
 #[test]

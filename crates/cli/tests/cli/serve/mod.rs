@@ -1,6 +1,8 @@
 //! `leeway serve`.
 
 mod access;
+mod fleet;
+mod jobs;
 #[cfg(target_os = "linux")]
 mod load;
 mod outside;

@@ -144,6 +144,10 @@ impl State {
         self.lane_changed(pass.lane);
     }
 
+    pub(super) fn key_changed(&mut self, key: Key) {
+        self.lanes.find(key).into_iter().for_each(|lane| self.lane_changed(lane));
+    }
+
     pub(super) fn update(&mut self, share: Share, moment: &mut Moment<'_>, change: Visit<'_>) {
         match share {
             Share::Global => self.global.each(moment, Key::NONE, change),

@@ -21,6 +21,8 @@ use crate::{Call, Demand, Key, Moment, Priority, Reason, Refusal, Standing, Time
 
 /// How long a waiter has to claim its grant before it is lent to the next.
 const GRACE: Duration = Duration::from_millis(50);
+/// Even with no line, this many calls may wait for a shared store's answer.
+const BRIEF_PLACES: usize = 10_000;
 
 #[derive(Default)]
 pub(super) struct Waiting {
@@ -45,6 +47,8 @@ struct Waiter {
     status: Status,
     waker: Option<Waker>,
     runtime: Option<Id>,
+    /// It waits only for a shared store's answer.
+    is_brief: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -202,7 +206,10 @@ impl State {
             Some(Standing::NoNewCalls(_)) => !call.is_returning,
             Some(Standing::MayWait(_)) | None => false,
         };
-        if turned_away || self.line.places == 0 {
+        let is_brief = self.line.places == 0
+            && self.waiting.len < BRIEF_PLACES
+            && standing.is_none_or(|it| it.refusal().reason == Reason::Asking);
+        if turned_away || (self.line.places == 0 && !is_brief) {
             return Err(self.with_forecast(moment, lane, call, standing).refusal());
         }
 
@@ -213,6 +220,7 @@ impl State {
         let reserved = if too_late { None } else { reserve() };
         let has_place = match self.line.when_full {
             _ if too_late => false,
+            _ if is_brief => true,
             WhenFull::Wait => reserved.is_some(),
             _ => self.waiting.len < self.line.places || self.evict_below(call.priority, afterwards),
         };
@@ -237,6 +245,7 @@ impl State {
             status,
             waker: None,
             runtime: None,
+            is_brief,
         });
         waiting.set_status(id, Status::Queued);
         waiting.len += 1;
@@ -370,7 +379,8 @@ impl State {
         afterwards: &mut Afterwards,
         id: WaiterId,
     ) -> Wait {
-        let Waiter { place: Place { lane, cost, .. }, deadline, .. } = self.waiting.waiters[id];
+        let Waiter { place: Place { lane, cost, .. }, deadline, is_brief, .. } =
+            self.waiting.waiters[id];
         let [in_lane, global] = self.waiting.granted(lane);
         let key = self.lanes[lane].key;
         let lane_wait = self.lanes[lane].capacities.check(moment, key, &(in_lane + cost));
@@ -382,8 +392,12 @@ impl State {
             return Wait::None;
         }
 
-        if let Some(Standing::Hopeless(refusal)) = self.standing(moment, lane, cost) {
-            self.refuse(id, refusal, afterwards);
+        let is_final = |standing: &Standing| {
+            matches!(standing, Standing::Hopeless(_))
+                || (is_brief && standing.refusal().reason != Reason::Asking)
+        };
+        if let Some(standing) = self.standing(moment, lane, cost).filter(is_final) {
+            self.refuse(id, standing.refusal(), afterwards);
             return Wait::None;
         }
         if !self.waiting.deadlines.is_empty() {

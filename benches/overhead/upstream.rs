@@ -1,0 +1,90 @@
+//! The calls, and the services that answer them.
+
+use std::convert::Infallible;
+use std::future::{Ready, ready};
+use std::hint::black_box;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http::{HeaderName, HeaderValue, Method, Request, Response, Uri};
+use http_body_util::{Empty, Full};
+use tower::Service;
+
+pub type Answer = Response<Empty<Bytes>>;
+
+pub fn bare() -> Request<()> {
+    Request::new(())
+}
+
+pub fn real() -> Request<Full<Bytes>> {
+    const HEADERS: [(HeaderName, HeaderValue); 6] = [
+        header("authorization", "Bearer sk-0123456789abcdefghijklmnopqrstuvwxyz0123456789"),
+        header("content-type", "application/json"),
+        header("accept", "application/json"),
+        header("user-agent", "benchmark/1.0"),
+        header("accept-encoding", "gzip"),
+        header("x-request-id", "0123456789abcdef"),
+    ];
+    let mut request = Request::new(Full::new(Bytes::from_static(&[b'x'; 1_000])));
+    *request.method_mut() = Method::POST;
+    *request.uri_mut() = Uri::from_static("https://api.example.com/v1/chat/completions");
+    request.headers_mut().extend(HEADERS);
+    request
+}
+
+const fn header(name: &'static str, value: &'static str) -> (HeaderName, HeaderValue) {
+    (HeaderName::from_static(name), HeaderValue::from_static(value))
+}
+
+#[derive(Clone)]
+pub struct Instant;
+
+impl<B> Service<Request<B>> for Instant {
+    type Response = Answer;
+    type Error = Infallible;
+    type Future = Ready<Result<Answer, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        black_box(&request);
+        ready(Ok(Response::new(Empty::new())))
+    }
+}
+
+#[derive(Clone)]
+pub struct PendingOnce;
+
+pub struct Answering {
+    was_polled: bool,
+}
+
+impl<B> Service<Request<B>> for PendingOnce {
+    type Response = Answer;
+    type Error = Infallible;
+    type Future = Answering;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<B>) -> Answering {
+        black_box(&request);
+        Answering { was_polled: false }
+    }
+}
+
+impl Future for Answering {
+    type Output = Result<Answer, Infallible>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        if std::mem::replace(&mut self.was_polled, true) {
+            return Poll::Ready(Ok(Response::new(Empty::new())));
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    }
+}
