@@ -7,6 +7,8 @@ macro_rules! pages {
 pages! {
     readme: "../../README.md",
     channels: "../../docs/channels.md",
+    fleets: "../../docs/fleets.md",
+    jobs: "../../docs/jobs.md",
     gateway: "../../docs/gateway.md",
     layers: "../../docs/layers.md",
     providers: "../../docs/providers.md",

@@ -36,7 +36,8 @@ local counts = stored_counts and cmsgpack.unpack(stored_counts) or {
   ready = 0, delayed = 0, processing = 0, completed = 0, dead = 0,
 }
 if counts.format ~= rules.format then
-  return redis.error_reply('ERR the jobs are in format ' .. counts.format .. ', and this version reads ' .. rules.format)
+  local fault = 'ERR the jobs are in format %d, and this version reads %d'
+  return redis.error_reply(string.format(fault, counts.format, rules.format))
 end
 
 ---@return integer
@@ -237,7 +238,8 @@ function ops.status(op)
 end
 
 function ops.stats()
-  local stats = { ready = {}, delayed = counts.delayed, processing = counts.processing, completed = counts.completed, dead = counts.dead }
+  local stats = { ready = {} }
+  for _, state in ipairs({ 'delayed', 'processing', 'completed', 'dead' }) do stats[state] = counts[state] end
   for priority, key in ipairs(ready_keys) do stats.ready[priority] = redis.call('ZCARD', key) end
   local kinds = redis.call('HGETALL', kinds_key)
   for index = 1, #kinds, 2 do
