@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use http::Extensions;
 use tower_leeway::core::{Gate, Permit};
 use tower_leeway::router::{Store, TenantSettings, Wallet};
-use tower_leeway::{Cost, Error, Key, Line, Priority};
+use tower_leeway::{Cost, Error, Key, Line, Priority, Unit, Usage};
 
 use crate::access::is_same_key;
 
@@ -17,6 +17,19 @@ pub(crate) struct Tenant {
 impl Tenant {
     pub(crate) async fn charge(&self, cost: Cost) -> Result<Permit, Error> {
         self.gate.acquire(cost).await
+    }
+
+    /// Charges what a job used beyond the estimate that was charged when it was accepted, unless
+    /// its quotas are in debt already.
+    pub(crate) async fn charge_excess(&self, estimate: Cost, usage: Usage) {
+        let over = |unit, used: u64| used.saturating_sub(estimate.amount(unit));
+        let excess = Usage::new(
+            over(Unit::InputTokens, usage.input),
+            over(Unit::OutputTokens, usage.output),
+        );
+        if let Ok(permit) = self.charge(Cost::requests(0)).await {
+            permit.finish(None, Some(excess));
+        }
     }
 
     pub(crate) fn allowed(&self, asked: Priority) -> Priority {

@@ -136,6 +136,8 @@ pub struct QueueStats {
     pub dead_by_kind: BTreeMap<String, u64>,
     /// There are more dead letters than [`dead_alert`](crate::QueueSettings::dead_alert).
     pub alert: bool,
+    /// Redis is at its `maxmemory`, so no job is accepted or started.
+    pub is_out_of_memory: bool,
 }
 
 impl QueueStats {

@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use serde::Serialize;
+use tower_leeway_core::Deadline;
 
 use crate::op::{Op, Reply, Settlement, Stored, millis};
 use crate::{JobError, Queue, QueueError};
@@ -13,11 +14,22 @@ pub struct Lease {
     id: String,
     token: i64,
     pub(crate) attempts: u32,
+    /// The end of the job's time to live.
+    pub(crate) expires: Option<Deadline>,
 }
 
 impl Lease {
     pub(crate) fn new(queue: &Queue, job: &Stored) -> Self {
-        Self { queue: queue.clone(), id: job.id.clone(), token: job.token, attempts: job.attempts }
+        let expires = job
+            .expires_in
+            .map(|left| Deadline::after(Duration::from_millis(left.max(0).unsigned_abs())));
+        Self {
+            expires,
+            queue: queue.clone(),
+            id: job.id.clone(),
+            token: job.token,
+            attempts: job.attempts,
+        }
     }
 
     pub(crate) async fn settle(&self, how: Settlement) -> Result<(), QueueError> {

@@ -173,6 +173,7 @@ pub(crate) struct Stored {
     pub(crate) priority: u8,
     pub(crate) attempts: u32,
     pub(crate) payload: String,
+    pub(crate) expires_in: Option<i64>,
     #[serde(default)]
     pub(crate) errors: Vec<JobError>,
 }

@@ -168,11 +168,12 @@ impl Queue {
         let (count, turn) = (count.min(MOST_TAKEN), self.turn.load(Relaxed) % ROUND);
         let aged = AGED_TURNS
             .map(|theirs| (turn..turn + count).filter(|it| it % ROUND == theirs).count() as u32);
-        let Reply::Jobs { mut jobs, next_due } =
-            self.batcher.ask(Op::Take { count, aged, lease: millis(lease) }).await?
-        else {
-            return Err(unexpected());
-        };
+        let (mut jobs, next_due) =
+            match self.batcher.ask(Op::Take { count, aged, lease: millis(lease) }).await? {
+                Reply::Jobs { jobs, next_due } => (jobs, next_due),
+                Reply::Full => return Err(QueueError::Full),
+                _ => return Err(unexpected()),
+            };
         self.turn.fetch_add(jobs.len() as u32, Relaxed);
         jobs.sort_by_key(|job| (job.priority, job.number));
         let leased = jobs.into_iter().map(|job| {

@@ -62,6 +62,7 @@ pub(crate) struct Books {
     recent: ([Use; 2], Instant),
     round_trip: Duration,
     is_contended: bool,
+    has_heard: bool,
     pub(crate) heard: (Spent, Instant),
     /// While Redis is away, when this process's share will all have come back.
     paced_until: Option<Instant>,
@@ -86,6 +87,7 @@ impl Books {
             recent: (Default::default(), now),
             round_trip: Duration::ZERO,
             is_contended: false,
+            has_heard: false,
             heard: (Spent::default(), now),
             paced_until: None,
         }
@@ -134,16 +136,23 @@ impl Books {
     pub(crate) fn check_share(&mut self, amount: u64, members: u64, now: Instant) -> Answer {
         let (spent, heard_at) = self.heard;
         if let Some((interval, burst)) = self.pace(members) {
-            // What the fleet had just spent must first come back, though for a second at most.
-            let owed = (spent.all / members as f64 * interval).min(burst * interval + 1e3);
-            let until =
-                *self.paced_until.get_or_insert(heard_at.max(self.last_use) + duration(owed));
+            // What the fleet had spent must first come back, but what it had left is free.
+            let owed = spent.all / members as f64 * interval;
+            let until = *self.paced_until.get_or_insert(heard_at + duration(owed));
+            if let Rule::Window { size, period } = self.rule
+                && now < heard_at + duration(period)
+                && self.used - self.confirmed + amount
+                    <= size.saturating_sub(spent.all as u64) / members
+            {
+                return Answer::Yes;
+            }
             let wait = until
                 .saturating_duration_since(now)
                 .saturating_sub(duration((burst - amount as f64) * interval));
             return if wait.is_zero() { Answer::Yes } else { Answer::No(Some(now + wait)) };
         }
         let share = match self.rule {
+            Rule::Purse { .. } if !self.has_heard => return Answer::Away,
             Rule::Purse { size, daily } => {
                 size.saturating_sub(spent.all as u64).min(daily.saturating_sub(spent.today as u64))
                     / members
@@ -261,6 +270,7 @@ impl Books {
     /// Takes in the answer to a report that was made at `sent`.
     pub(crate) fn hear(&mut self, ask: &Ask, grant: &Grant, sent: Instant, now: Instant) {
         let granted = grant.granted as u64;
+        self.has_heard = true;
         (self.confirmed, self.heard, self.is_contended) =
             (ask.used, (grant.spent, now), grant.is_contended);
         (self.round_trip, self.valid_until, self.paced_until) =

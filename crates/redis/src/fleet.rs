@@ -1,9 +1,9 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::str::FromStr;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 use parking_lot::{Mutex, RwLock};
@@ -97,6 +97,10 @@ pub(crate) struct Shared {
     pub(crate) members: AtomicU64,
     /// Leases that have something to report or to renew.
     pub(crate) listed: Mutex<VecDeque<Arc<Lease>>>,
+    /// Every lease, so that all can report what they last heard if the keys are lost.
+    pub(crate) leases: Mutex<Vec<Weak<Lease>>>,
+    /// Spend caps, whose figures are kept fresh for the time when Redis is away.
+    pub(crate) purses: Mutex<Vec<Weak<Lease>>>,
     pub(crate) pauses: RwLock<Pauses>,
     /// Each with the balance that it was left with by the last sync.
     pub(crate) budgets: Mutex<HashMap<String, (RetryBudget, f64)>>,

@@ -1,6 +1,6 @@
 //! [`Books`], shared between the calls that use them and the task that syncs them.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::Waker;
 
 use parking_lot::Mutex;
@@ -32,7 +32,28 @@ impl Lease {
         // Short enough for Lua to print exactly.
         let books = Books::new(rule, rand::random_range(0..1 << 46), Instant::now());
         let state = Mutex::new(State { books, is_listed: false, waker: None });
-        Arc::new(Self { fleet: fleet.clone(), name, state })
+        let lease = Arc::new(Self { fleet: fleet.clone(), name, state });
+        let mut all =
+            if matches!(rule, Rule::Purse { .. }) { &fleet.0.purses } else { &fleet.0.leases }
+                .lock();
+        if all.len() == all.capacity() {
+            all.retain(|lease| lease.strong_count() > 0);
+            let room = all.len();
+            all.reserve(room);
+        }
+        all.push(Arc::downgrade(&lease));
+        lease
+    }
+
+    /// Has the next round trips cover each of these that has a limit.
+    pub(crate) fn list_all(leases: &Mutex<Vec<Weak<Self>>>) {
+        let leases = Vec::from_iter(leases.lock().iter().filter_map(Weak::upgrade));
+        for lease in leases {
+            let state = &mut *lease.state.lock();
+            if state.books.rule.size() < u64::MAX {
+                lease.list(state, false);
+            }
+        }
     }
 
     /// Changes the books. If `change` returns true, the server hears of it at once.

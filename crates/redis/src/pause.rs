@@ -18,6 +18,7 @@ const DOUBTFUL: Duration = Duration::from_secs(60);
 #[derive(Debug, Default)]
 pub(crate) struct Pauses {
     until: HashMap<u64, Instant>,
+    /// Each with when it was asked for.
     untold: HashMap<u64, Instant>,
 }
 
@@ -30,10 +31,14 @@ impl Pauses {
     /// Those that the server has not been told of, and what is left of each.
     pub(crate) fn report(&mut self, now: Instant) -> Vec<(String, f64)> {
         self.until.retain(|_, until| now < *until);
-        self.untold.drain().map(|(id, until)| (id.to_string(), millis(until - now))).collect()
+        self.untold.retain(|id, _| self.until.contains_key(id));
+        let left = |id| Some((id, millis(*self.until.get(id)? - now)));
+        self.untold.keys().filter_map(left).map(|(id, left)| (id.to_string(), left)).collect()
     }
 
-    pub(crate) fn hear(&mut self, pauses: &[(String, f64)], now: Instant) {
+    /// Takes in the answer to a report that was made at `sent`.
+    pub(crate) fn hear(&mut self, pauses: &[(String, f64)], sent: Instant, now: Instant) {
+        self.untold.retain(|_, asked| *asked >= sent);
         for (id, left) in pauses.iter().filter_map(|(id, left)| Some((id.parse().ok()?, *left))) {
             self.extend(id, now + duration(left));
         }
@@ -91,7 +96,7 @@ impl Capacity for SharedPause {
         let until = Instant::now() + if wait > LONGEST { DOUBTFUL } else { wait };
         let (id, pauses) = (self.name.and(moment.key()).into(), &mut *self.fleet.0.pauses.write());
         pauses.extend(id, until);
-        pauses.untold.insert(id, pauses.until.get(&id).copied().unwrap_or(until));
+        pauses.untold.insert(id, Instant::now());
         self.fleet.0.urgent.notify_one();
     }
 

@@ -52,6 +52,9 @@ struct Purse {
 impl Treasury for Purse {
     fn set_caps(&self, caps: Caps) {
         self.lease.state.lock().books.rule = rule(caps);
+        if caps != Caps::default() {
+            self.lease.change(|_| true);
+        }
     }
 
     fn spent(&self) -> Option<(Money, Money)> {

@@ -23,7 +23,14 @@
 ---@field heard_ago number
 
 ---@alias Holder {held: number, used: number, need: number, since: number, seen: number}
----@alias State {spent: number, at: number, today: number, holders: table<string, Holder>}
+
+---@class State
+---@field spent number
+---@field at number
+---@field today number
+---@field born number
+---@field restored {all: number, today: number}
+---@field holders table<string, Holder>
 
 ---@class Meter
 ---@field add fun(time: number, amount: number)
@@ -137,13 +144,6 @@ function meters.purse(state, ask)
     state.today = 0
   end
   state.at = now
-  if not state.holders[whole(ask.holder)] then
-    -- What was heard before the keys were lost.
-    state.spent = math.max(state.spent, ask.heard.all)
-    if now % DAY > ask.heard_ago + request.lease then
-      state.today = math.max(state.today, ask.heard.today)
-    end
-  end
   return {
     add = function(_, amount)
       state.spent, state.today = math.max(0, state.spent + amount), math.max(0, state.today + amount)
@@ -175,6 +175,23 @@ local function survey(state, meter, me)
   return held, needed, ahead
 end
 
+---Puts back what a holder had heard before the keys were lost, beyond what others have put back.
+---@param state State
+---@param meter Meter
+---@param ask Ask
+local function restore(state, meter, ask)
+  local heard_at, restored = now - ask.heard_ago, state.restored
+  if heard_at >= state.born or ask.heard_ago > (meter.life or math.huge) then return end
+  local today = state.today
+  if ask.heard.all > restored.all then
+    meter.add(heard_at, ask.heard.all - restored.all)
+    restored.all = ask.heard.all
+  end
+  local is_todays = now % DAY > ask.heard_ago + request.lease
+  state.today = today + (is_todays and math.max(0, ask.heard.today - restored.today) or 0)
+  restored.today = restored.today + state.today - today
+end
+
 ---@param ask Ask
 ---@param key string
 ---@param log string
@@ -183,11 +200,10 @@ end
 local function serve(ask, key, log, members)
   local stored = redis.call('GET', key)
   ---@type State
-  local state = stored and cmsgpack.unpack(stored) or { spent = 0, at = 0, today = 0, holders = {} }
+  local state = stored and cmsgpack.unpack(stored)
+    or { spent = 0, at = 0, today = 0, born = now, restored = { all = 0, today = 0 }, holders = {} }
   local meter, is_money = meters[ask.kind](state, ask, log), ask.kind == 'purse'
-  if not stored and not is_money then
-    meter.add(now - ask.heard_ago, ask.heard.all)
-  end
+  restore(state, meter, ask)
 
   local me = state.holders[whole(ask.holder)] or { held = 0, used = ask.confirmed, need = 0, since = now, seen = now }
   state.holders[whole(ask.holder)] = me
@@ -246,7 +262,8 @@ local function trade_pauses(reply)
 end
 
 -- An empty table would be written as an object, so lists are made when they get their first item.
-local reply = { members = count_members() }
+redis.call('HSETNX', common_key, 'epoch', clock[1] .. '.' .. clock[2])
+local reply = { members = count_members(), epoch = redis.call('HGET', common_key, 'epoch') }
 trade_pauses(reply)
 for index, ask in ipairs(request.asks) do
   reply.grants = reply.grants or {}

@@ -15,6 +15,7 @@ use crate::{Connection, RedisError, Script};
 
 const HEARTBEAT: Duration = Duration::from_millis(250);
 const TIMEOUT: Duration = Duration::from_millis(750);
+const PURSES_EVERY: Duration = Duration::from_secs(1);
 /// Bounds how long one script holds the server.
 const MOST_LEASES: usize = 500;
 
@@ -23,13 +24,23 @@ pub(crate) struct Syncer {
     script: Script,
     member: String,
     pauses_heard: String,
+    /// Changes when the server has lost its keys.
+    epoch: String,
+    purses_listed: Instant,
 }
 
 impl Syncer {
     pub(crate) fn new(connection: Connection) -> Self {
         let (script, member) =
             (Script::new(include_str!("sync.lua")), rand::random::<u64>().to_string());
-        Self { connection, script, member, pauses_heard: String::new() }
+        Self {
+            connection,
+            script,
+            member,
+            pauses_heard: String::new(),
+            epoch: String::new(),
+            purses_listed: Instant::now(),
+        }
     }
 
     pub(crate) async fn run(mut self, fleet: Weak<Shared>, urgent: Arc<Notify>) {
@@ -74,7 +85,11 @@ impl Syncer {
         fleet: &Shared,
         is_leaving: bool,
     ) -> Result<Duration, RedisError> {
-        let (leases, has_more) = {
+        if self.purses_listed.elapsed() >= PURSES_EVERY {
+            self.purses_listed = Instant::now();
+            Lease::list_all(&fleet.purses);
+        }
+        let (leases, mut has_more) = {
             let mut listed = fleet.listed.lock();
             let count = listed.len().min(MOST_LEASES);
             (Vec::from_iter(listed.drain(..count)), !listed.is_empty())
@@ -123,7 +138,11 @@ impl Syncer {
         if fleet.is_away.swap(false, Relaxed) {
             tracing::warn!(target: "leeway", "the shared limits are back");
         }
-        fleet.pauses.write().hear(&reply.pauses, Instant::now());
+        fleet.pauses.write().hear(&reply.pauses, sent, Instant::now());
+        if std::mem::replace(&mut self.epoch, reply.epoch) != self.epoch {
+            [&fleet.leases, &fleet.purses].into_iter().for_each(Lease::list_all);
+            has_more = true;
+        }
         self.pauses_heard = reply.pauses_heard;
         for (reported, part) in budgets.iter().zip(reply.budgets) {
             if let Some((budget, left_with)) = fleet.budgets.lock().get_mut(&reported.name) {

@@ -100,6 +100,7 @@ pub(crate) struct BudgetChange {
 #[serde(default)]
 pub(crate) struct Reply {
     pub(crate) members: u64,
+    pub(crate) epoch: String,
     pub(crate) grants: Vec<Grant>,
     /// Every pause, if they have changed.
     pub(crate) pauses: Vec<(String, f64)>,

@@ -219,7 +219,7 @@ async fn what_one_process_earns_or_spends_in_retries_is_pooled() {
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn a_spend_cap_covers_all_processes_and_outlives_them_and_its_keys() {
-    let redis = Redis::start_with("").await;
+    let mut redis = Redis::start_with("").await;
     let upstream = Upstream::replying([status(200)
         .body(r#"{"usage":{"input_tokens":1,"output_tokens":50}}"#)
         .after(millis(20))]);
@@ -241,9 +241,13 @@ async fn a_spend_cap_covers_all_processes_and_outlives_them_and_its_keys() {
         41
     );
 
-    redis.cli("flushall").await;
+    let idle = router(&fleets[0]);
     sleep(secs(1.1)).await;
-    assert_eq!(reason(&send(&routers[0], chat(0)).await), Some(Reason::SpendCap));
+    redis.kill().await;
+    until(|| fleets.iter().all(|fleet| fleet.state().is_away)).await;
+    assert!(send(&idle, chat(0)).await.is_err());
+    redis.start_again().await;
+    until(|| fleets.iter().all(|fleet| fleet.state().members == 3 && !fleet.state().is_away)).await;
     join_all(fleets.iter().map(Fleet::leave)).await;
     let newcomer = Fleet::connect(&redis.url).await.unwrap();
     assert_eq!(reason(&send(&router(&newcomer), chat(0)).await), Some(Reason::SpendCap));

@@ -65,3 +65,18 @@ async fn a_password_is_used_and_never_quoted() {
         assert!(!Fleet::connect(&url).await.unwrap_err().to_string().contains("the-wrong-one"));
     }
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn what_an_idle_process_has_spent_stays_spent_through_an_outage_and_a_loss_of_keys() {
+    let mut redis = Redis::start_with("").await;
+    let fleets = three(&redis.url).await;
+    let gates = limited(&fleets, Quota::per_minute(6).sliding_window());
+    assert_eq!(saturate(&gates[..1], secs(1.0)).await[0].len(), 6);
+    redis.kill().await;
+    assert!(saturate(&gates[..1], secs(2.0)).await[0].is_empty());
+    redis.start_again().await;
+    while !redis.cli("keys *log*").await.contains("window") {}
+    until(|| !fleets[1].state().is_away).await;
+    assert!(saturate(&gates[1..2], secs(1.0)).await[0].is_empty());
+}

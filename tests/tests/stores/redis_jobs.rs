@@ -77,3 +77,18 @@ async fn a_later_format_is_not_touched() {
     redis.cli("eval redis.call('SET',KEYS[1],cmsgpack.pack({format=2})) 1 leeway:{default}:jobs:counts").await;
     assert!(Queue::open(&redis.url).await.unwrap_err().to_string().contains("in format 2"));
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_server_that_is_out_of_memory_starts_nothing_and_records_what_is_running() {
+    let redis = Redis::start().await;
+    let queue = open(&redis.url, |_| {}).await;
+    enqueue(&queue, ["running", "waiting"].map(job)).await;
+    let (_, lease) = queue.take(1, secs(30.0)).await.unwrap().remove(0);
+    redis.cli("config set maxmemory 1").await;
+    assert_eq!(queue.enqueue(job("new")).await, Err(QueueError::Full));
+    assert_eq!(queue.take(1, secs(30.0)).await.unwrap_err(), QueueError::Full);
+    lease.complete(&1).await.unwrap();
+    assert_eq!(status(&queue, "running").await, "completed 1");
+    assert!(queue.stats().await.unwrap().is_out_of_memory);
+}

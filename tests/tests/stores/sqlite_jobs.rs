@@ -1,6 +1,7 @@
 //! What only a file can get wrong.
 
 use tower_leeway::jobs::Queue;
+use tower_leeway_tests::millis;
 
 #[tokio::test]
 async fn a_file_that_is_not_a_queue_of_this_format_is_left_alone() {
@@ -21,4 +22,21 @@ async fn a_file_that_is_not_a_queue_of_this_format_is_left_alone() {
     for url in ["sqlite::memory:", "sqlite:", "jobs.db"] {
         assert!(Queue::open(url).await.unwrap_err().to_string().contains("sqlite:"));
     }
+}
+
+#[tokio::test]
+async fn no_lease_is_lost_while_the_file_is_locked() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("jobs");
+    let queue = Queue::open(&format!("sqlite:{}", path.display())).await.unwrap();
+    crate::enqueue(&queue, [crate::job("a")]).await;
+    let (_, lease) = queue.take(1, millis(300)).await.unwrap().remove(0);
+    let other = rusqlite::Connection::open(&path).unwrap();
+    other.execute_batch("BEGIN IMMEDIATE").unwrap();
+    let unlock = async {
+        tokio::time::sleep(millis(600)).await;
+        drop(other);
+    };
+    assert!(tokio::join!(queue.take(1, millis(300)), unlock).0.unwrap().is_empty());
+    lease.renew(millis(300)).await.unwrap();
 }

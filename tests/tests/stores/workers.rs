@@ -22,6 +22,7 @@ crate::on_both_stores! {
     a_dead_workers_job_is_taken_over_and_a_live_ones_is_not,
     a_pool_takes_no_more_than_its_gate_will_soon_admit,
     stopping_finishes_what_runs_and_hands_back_the_rest,
+    a_job_that_expires_in_a_gates_line_is_not_sent,
 }
 
 /// Posts to the path that is the job's payload. An error answer is an error.
@@ -184,4 +185,12 @@ async fn stopping_finishes_what_runs_and_hands_back_the_rest(url: &str) {
     assert!(started.elapsed() < secs(5.0));
     assert_eq!((&*status(&queue, "short").await, upstream.calls()), ("completed 200", 3));
     assert_eq!(queue.stats().await.unwrap().queued(), 22);
+}
+
+async fn a_job_that_expires_in_a_gates_line_is_not_sent(url: &str) {
+    let (queue, upstream) = (open(url, |_| {}).await, Upstream::ok());
+    enqueue(&queue, [job("a"), job("b").time_to_live(millis(500))]).await;
+    let limited = RateLimitLayer::new(Quota::new(1, secs(20.0))).layer(upstream.clone());
+    tokio::spawn(workers(&queue, limited).run(pending()));
+    assert_eq!((&*outcome(&queue, "b").await, upstream.calls()), ("failed expired", 1));
 }

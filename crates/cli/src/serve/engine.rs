@@ -33,7 +33,7 @@ pub struct Engine {
     fleet: FleetFlags,
     /// The most jobs in flight; with 0, other processes do the work [default: 100]
     #[arg(long, value_name = "N")]
-    workers: Option<u32>,
+    pub(super) workers: Option<u32>,
     /// How long a dead process keeps its jobs [default: 30s]
     #[arg(long, value_name = "TIME", value_parser = text::duration)]
     lease: Option<Duration>,

@@ -74,6 +74,7 @@ pub async fn work(
     queue: Queue,
     namespace: &Namespace,
 ) -> anyhow::Result<ExitCode> {
+    anyhow::ensure!(engine.workers != Some(0), "with --workers 0 there would be nothing to do");
     let started = engine.start(([127, 0, 0, 1], 0).into(), Some(queue), namespace).await?;
     say("working on jobs");
     Ok(started

@@ -67,10 +67,14 @@ impl Order {
         let text = |name, value| {
             read(name, value, "text that is not empty", |it| Some(it).filter(|it| !it.is_empty()))
         };
+        let is_key = |pair: &str| {
+            matches!(
+                pair.split('=').next(),
+                Some("key" | "api_key" | "api-key" | "apikey" | "access_token")
+            )
+        };
         let is_path = |url: &String| {
-            url.starts_with('/')
-                && !has_dot_segment(url)
-                && !url.split(['?', '&']).any(|it| it.starts_with("key="))
+            url.starts_with('/') && !has_dot_segment(url) && !url.split(['?', '&']).any(is_key)
         };
         let url =
             read("url", fields.url, "a path with no key, such as /v1/chat/completions", |it| {

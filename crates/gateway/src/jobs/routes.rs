@@ -66,17 +66,22 @@ async fn enqueue(State((shared, queue)): Context, request: Request) -> Result<Re
     let Order { id, priority, time_to_live, mut call } = Order::read(&body)?;
     let request = call.request().map_err(|error| Problem::invalid(error.to_string()))?;
     let quotes = shared.router.quote(&request).map_err(Error::from)?;
+    let id = id.unwrap_or_else(|| format!("{:032x}", rand::random::<u128>()));
+    let (cost, scoped) =
+        (quotes.first().map(|it| it.cost).unwrap_or_default(), scoped(tenant.as_deref(), &id));
     let permit = match &tenant {
-        Some(tenant) => {
-            Some(tenant.charge(quotes.first().map(|it| it.cost).unwrap_or_default()).await?)
-        }
         None => None,
+        Some(tenant) => match tenant.charge(cost).await {
+            Ok(permit) => Some(permit),
+            // Repeating a job that is stored costs nothing.
+            Err(_) if queue.status(&scoped).await?.is_some() => None,
+            Err(refused) => return Err(refused.into()),
+        },
     };
 
     call.tenant = tenant.as_ref().map(|tenant| tenant.settings.name.to_string());
-    let id = id.unwrap_or_else(|| format!("{:032x}", rand::random::<u128>()));
     let priority = tenant.as_ref().map_or(priority, |tenant| tenant.allowed(priority));
-    let job = NewJob::new(&call)?.id(scoped(tenant.as_deref(), &id)).priority(priority);
+    let job = NewJob::new(&call)?.id(scoped).priority(priority);
     drop((body, request, call));
     let accepted = queue.enqueue(time_to_live.into_iter().fold(job, NewJob::time_to_live)).await;
     if let Some(permit) = permit.filter(|_| !accepted.as_ref().is_ok_and(|it| it.is_new)) {

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use http_body_util::{BodyExt, Limited};
+use serde_json::json;
 use serde_json::value::{RawValue, to_raw_value};
 use tower::service_fn;
 use tower_leeway::jobs::{Job, Workers};
@@ -51,13 +53,10 @@ async fn run(
     attempts: u32,
 ) -> Result<Box<RawValue>, Error> {
     let policy = shared.policy.load_full();
-    let tenant = match job.payload.tenant.as_deref().filter(|_| !policy.tenants.is_empty()) {
-        Some(name) => Some(
-            policy
-                .tenants
-                .named(name)
-                .ok_or_else(|| failure("its tenant is gone", Verdict::CallerFault))?,
-        ),
+    let tenant = match job.payload.tenant.as_deref() {
+        Some(name) => Some(policy.tenants.named(name).ok_or_else(|| {
+            failure("its tenant is not in this worker's settings", Verdict::CallerFault)
+        })?),
         None => None,
     };
     let mut request =
@@ -65,7 +64,7 @@ async fn run(
     request.extensions_mut().insert(job.priority);
     drop(job.payload);
     let mut tab = Tab::new(shared.clone(), tenant.cloned());
-    tab.mark(&mut request);
+    let estimate = tab.mark(&mut request).unwrap_or_default();
 
     let left = attempts.saturating_sub(job.attempts);
     let retry = |retry: RetryLayer| retry.policy(only_to_fail_over).attempts(left).deadline(None);
@@ -75,18 +74,21 @@ async fn run(
             tab.answered(response.status(), Some(response.headers()));
             let (parts, body) = response.into_parts();
             match Limited::new(body, largest).collect().await {
-                Ok(body) => conclude(&parts, &String::from_utf8_lossy(&body.to_bytes())),
+                Ok(body) => conclude(&parts, &body.to_bytes()),
                 Err(error) => Err(failure(error, Verdict::Failed(Failure::MayHaveRun))),
             }
         }
         Err(error) => Err(error),
     };
+    if let Some(tenant) = tenant {
+        tenant.charge_excess(estimate, tab.bill.totals().usage).await;
+    }
     let counted =
         tab.bill.attempts().iter().filter(|it| it.verdict != Some(Verdict::Throttled)).count();
     result.map_err(|error| error.with_attempts(counted as u32))
 }
 
-fn conclude(head: &http::response::Parts, text: &str) -> Result<Box<RawValue>, Error> {
+fn conclude(head: &http::response::Parts, body: &[u8]) -> Result<Box<RawValue>, Error> {
     let settled = head.extensions.get::<Receipt>().and_then(Receipt::get);
     let outcome = match settled {
         _ if head.status.is_redirection() => Verdict::CallerFault.into(),
@@ -94,8 +96,12 @@ fn conclude(head: &http::response::Parts, text: &str) -> Result<Box<RawValue>, E
         None => head.extensions.outcome(),
     };
     if outcome.verdict != Verdict::Success {
+        let text = String::from_utf8_lossy(body);
         return Err(failure(format!("status {}: {text}", head.status.as_u16()), outcome));
     }
-    let kept = serde_json::from_str(text).or_else(|_| to_raw_value(text));
+    let kept = match str::from_utf8(body) {
+        Ok(text) => serde_json::from_str(text).or_else(|_| to_raw_value(text)),
+        Err(_) => to_raw_value(&json!({"base64": BASE64_STANDARD.encode(body)})),
+    };
     kept.map_err(|error| failure(error, Verdict::Failed(Failure::MayHaveRun)))
 }

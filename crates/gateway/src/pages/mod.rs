@@ -97,6 +97,9 @@ fn alerts(shared: &Shared, jobs: Option<&Result<QueueStats, QueueError>>) -> Vec
         alerts.push("Redis is away, so limits are not being shared".to_owned());
     }
     match jobs {
+        Some(Ok(stats)) if stats.is_out_of_memory => {
+            alerts.push("the job store is out of memory".to_owned())
+        }
         Some(Ok(stats)) if stats.alert => {
             alerts.push(format!("there are {} dead letters", stats.dead))
         }

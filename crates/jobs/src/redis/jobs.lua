@@ -20,8 +20,8 @@
 
 -- `texts` holds a job's payload, and then its result. `due` holds when it expires, is ready, loses
 -- its lease or is deleted.
-local counts_key, jobs_key, texts_key, due_key, dead_key, kinds_key, news_key = unpack(KEYS)
-local ready_keys = { KEYS[8], KEYS[9], KEYS[10] }
+local counts_key, jobs_key, texts_key, due_key, dead_key, kinds_key, news_key, probe_key = unpack(KEYS)
+local ready_keys = { KEYS[9], KEYS[10], KEYS[11] }
 local batch = cjson.decode(ARGV[1])
 local rules = batch.rules
 local clock = redis.call('TIME')
@@ -29,6 +29,11 @@ local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 -- Workers call more often than this, so a longer silence may have been an outage of ours. They are
 -- then given as long again to renew their leases.
 local SILENCE = 1000
+
+-- Redis checks its memory only at a script's first write. These two change nothing: one finds out,
+-- and the other lets results that are paid for be recorded all the same.
+local is_out_of_memory = type(redis.pcall('SET', probe_key, '', 'XX')) == 'table'
+redis.call('DEL', probe_key)
 
 local stored_counts = redis.call('GET', counts_key)
 local counts = stored_counts and cmsgpack.unpack(stored_counts) or {
@@ -164,6 +169,7 @@ local function show(reply, id, job)
   table.insert(reply.jobs, {
     id = id, number = job.number, token = job.token, priority = job.priority, attempts = job.attempts,
     errors = job.errors, payload = redis.call('HGET', texts_key, id) or 'null',
+    expires_in = job.expires and job.expires - now or cjson.null,
   })
   return job.size
 end
@@ -174,6 +180,7 @@ local ops = {}
 function ops.enqueue(op)
   local known = find(op.id)
   if known then return known.hash == op.hash and 'exists' or 'conflict' end
+  if is_out_of_memory then return 'full' end
   if counts.dead >= rules.max_dead then return 'too_many_dead' end
   local unfinished = counts.ready + counts.delayed + counts.processing
   if unfinished >= rules.max_jobs or counts.bytes + #op.payload > rules.max_bytes then return 'full' end
@@ -186,6 +193,7 @@ function ops.enqueue(op)
 end
 
 function ops.take(op)
+  if is_out_of_memory then return 'full' end
   local reply, left, bytes, old, any = {}, op.count, 0, now - rules.ageing, math.huge
   local turns = { { 2, op.aged[1], old }, { 3, op.aged[2], old }, { 1, left, any }, { 2, left, any }, { 3, left, any } }
   for _, turn in ipairs(turns) do
@@ -212,7 +220,9 @@ end
 
 function ops.settle(op)
   local job = find(op.id)
-  if not job or job.state ~= 'processing' or job.token ~= op.token then return 'missing' end
+  if not job or job.token ~= op.token then return 'missing' end
+  -- A late result is still good while nobody else has taken the job.
+  if job.state ~= 'processing' and not (job.state == 'ready' and op.how == 'complete') then return 'missing' end
   job.attempts = op.attempts or job.attempts
   if op.how == 'renew' then
     redis.call('ZADD', due_key, now + op.lease, op.id)
@@ -238,7 +248,7 @@ function ops.status(op)
 end
 
 function ops.stats()
-  local stats = { ready = {} }
+  local stats = { ready = {}, is_out_of_memory = is_out_of_memory }
   for _, state in ipairs({ 'delayed', 'processing', 'completed', 'dead' }) do stats[state] = counts[state] end
   for priority, key in ipairs(ready_keys) do stats.ready[priority] = redis.call('ZCARD', key) end
   local kinds = redis.call('HGETALL', kinds_key)

@@ -9,8 +9,10 @@ use crate::op::{Op, Reply, Rules, Store};
 use crate::{QueueError, QueueSettings};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-const KEYS: [&str; 10] =
-    ["counts", "jobs", "texts", "due", "dead", "kinds", "news", "ready:1", "ready:2", "ready:3"];
+const KEYS: [&str; 11] = [
+    "counts", "jobs", "texts", "due", "dead", "kinds", "news", "probe", "ready:1", "ready:2",
+    "ready:3",
+];
 
 pub(crate) struct Redis {
     connection: Connection,

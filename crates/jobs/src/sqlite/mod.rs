@@ -22,12 +22,18 @@ const LONGEST_LOCK: Duration = Duration::from_secs(5);
 /// SQLite cannot tell us of another process's commit, but asking costs no read of the file.
 const WATCHING: Duration = Duration::from_millis(25);
 
+/// After so many milliseconds without the file, workers get so many to renew their leases.
+const OUTAGE: i64 = 250;
+const GRACE: i64 = 1_000;
+
 pub(crate) struct Sqlite(Arc<Shared>);
 
 struct Shared {
     connection: Mutex<Connection>,
     rules: Rules,
     path: PathBuf,
+    /// When the first try began that has not yet succeeded, and until when no lease is lost.
+    trouble: Mutex<(Option<i64>, i64)>,
 }
 
 /// The wall clock, moved as far as a test has moved tokio's.
@@ -82,6 +88,13 @@ impl Sqlite {
         }
         let (path, rules) = (PathBuf::from(path), Rules::from(settings));
         let open = move || {
+            // It will hold prompts. SQLite gives its other files the same mode, and reports any fault.
+            #[cfg(unix)]
+            let _ = std::os::unix::fs::OpenOptionsExt::mode(
+                std::fs::File::options().write(true).create_new(true),
+                0o600,
+            )
+            .open(&path);
             // Changing the journal's mode does not wait for others who are opening the file too.
             let is_busy = |error: &rusqlite::Error| {
                 error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy)
@@ -94,29 +107,39 @@ impl Sqlite {
             }
             let connection =
                 connected.map_err(|it| fault(&path, it))?.map_err(|it| fault(&path, it))?;
-            Ok(Self(Arc::new(Shared { connection: Mutex::new(connection), rules, path })))
+            Ok(Self(Arc::new(Shared {
+                connection: Mutex::new(connection),
+                rules,
+                path,
+                trouble: Mutex::default(),
+            })))
         };
         spawn_blocking(open).await.map_err(QueueError::store)?
     }
 }
 
 impl Shared {
-    fn apply(&self, ops: Vec<Op>, now: impl FnOnce() -> i64) -> rusqlite::Result<Vec<Reply>> {
-        let mut connection = self.connection.lock();
+    fn apply(&self, ops: Vec<Op>) -> rusqlite::Result<Vec<Reply>> {
+        let (mut connection, (asked, grace)) = (self.connection.lock(), &mut *self.trouble.lock());
+        let first_asked = *asked.get_or_insert_with(now);
         let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let mut rows = Rows::new(&transaction, &self.rules, now())?;
-        rows.sweep()?;
+        if rows.now - first_asked > OUTAGE {
+            *grace = rows.now + GRACE;
+        }
+        rows.sweep(*grace)?;
         let replies = ops.into_iter().map(|op| rows.apply(op)).collect::<Result<_, _>>()?;
         rows.finish()?;
-        transaction.commit().map(|()| replies)
+        transaction.commit()?;
+        *asked = None;
+        Ok(replies)
     }
 }
 
 impl Store for Sqlite {
     async fn apply(&mut self, ops: Vec<Op>) -> Result<Vec<Reply>, QueueError> {
         let shared = self.0.clone();
-        let applied =
-            spawn_blocking(move || shared.apply(ops, now)).await.map_err(QueueError::store)?;
+        let applied = spawn_blocking(move || shared.apply(ops)).await.map_err(QueueError::store)?;
         applied.map_err(|error| fault(&self.0.path, error))
     }
 

@@ -147,9 +147,18 @@ impl<'a> Rows<'a> {
     }
 
     pub(super) fn stored(&self, row: Row) -> Result<Stored> {
-        let (payload, Row { id, number, token, priority, attempts, errors, .. }) =
+        let (payload, Row { id, number, token, priority, attempts, errors, expires, .. }) =
             (self.text(&row)?, row);
-        Ok(Stored { id, number, token, priority, attempts, payload, errors })
+        Ok(Stored {
+            id,
+            number,
+            token,
+            priority,
+            attempts,
+            payload,
+            errors,
+            expires_in: expires.map(|it| it - self.now),
+        })
     }
 
     fn count(&mut self, row: &Row, change: i64) {

@@ -22,9 +22,14 @@ impl Rows<'_> {
         }
     }
 
-    pub(super) fn sweep(&mut self) -> Result<()> {
+    /// No lease is lost before `grace` has passed.
+    pub(super) fn sweep(&mut self, grace: i64) -> Result<()> {
         let query = "SELECT * FROM jobs WHERE due <= ? ORDER BY due";
         for mut row in self.select(query, [self.now], self.rules.most_swept)? {
+            if row.state == State::Leased && self.now < grace {
+                self.put(&mut row, State::Leased, Some(grace))?;
+                continue;
+            }
             row.lost_leases += u32::from(row.state == State::Leased);
             match row.state {
                 State::Completed => self.delete(&row)?,
@@ -144,11 +149,18 @@ impl Rows<'_> {
                 let jobs = self.take(count, aged, lease)?;
                 Ok(Reply::Jobs { jobs, next_due: self.next_due()?.map(|due| due - self.now) })
             }
-            Op::Settle { id, token, how } => self.change(
-                &id,
-                |row| row.state == State::Leased && row.token == token,
-                |rows, row| rows.settle(row, how),
-            ),
+            Op::Settle { id, token, how } => {
+                // A late result is still good while nobody else has taken the job.
+                let is_result = matches!(how, Settlement::Complete { .. });
+                let is_open = |row: &Row| {
+                    row.state == State::Leased || (row.state == State::Ready && is_result)
+                };
+                self.change(
+                    &id,
+                    |row| row.token == token && is_open(row),
+                    |rows, row| rows.settle(row, how),
+                )
+            }
             Op::Status { id } => self.find(&id)?.map_or(Ok(Reply::Missing), |row| self.status(row)),
             Op::Stats => Ok(Reply::Stats(self.counts.stats.clone())),
             Op::DeadLetters { after_kind, after_number, count } => Ok(Reply::Jobs {

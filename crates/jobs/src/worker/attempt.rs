@@ -10,8 +10,10 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::time::sleep;
-use tower_leeway_core::{AttemptScope, BoxError, Error, Failure, Reason, Refusal, Repeat, Verdict};
+use tokio::time::{sleep, timeout};
+use tower_leeway_core::{
+    AttemptScope, BoxError, Deadline, Error, Failure, Reason, Refusal, Repeat, Verdict,
+};
 use tower_leeway_retry::{Attempted, Decision};
 use tower_service::Service;
 
@@ -105,17 +107,21 @@ where
         let errored = |_: &BoxError| Verdict::Failed(Failure::Errored).into();
         service.call(job).await.map_err(|error| Error::judged(error, errored))
     });
-    let (mut stopping, mut in_the_way) =
-        (pin!(pool.stopping.cancelled()), pin!(sleep(LONGEST_IN_THE_WAY)));
+    let mut in_the_way = pin!(sleep(LONGEST_IN_THE_WAY));
+    let time_to_live = lease.expires.map_or(Duration::MAX, Deadline::remaining);
+    let mut unwanted = pin!(timeout(time_to_live, pool.stopping.cancelled()));
     let (mut is_waiting, mut has_waited) = (true, false);
     let result = poll_fn(|cx| {
-        if is_waiting && pool.stopping.is_cancelled() {
+        if is_waiting
+            && (pool.stopping.is_cancelled()
+                || lease.expires.is_some_and(|it| it.remaining().is_zero()))
+        {
             return Poll::Ready(None);
         }
         let (polled, report) = AttemptScope::default().enter(|| called.as_mut().poll(cx));
         is_waiting = polled.is_pending() && report.waiting;
         has_waited |= is_waiting;
-        if is_waiting && stopping.as_mut().poll(cx).is_ready() {
+        if is_waiting && unwanted.as_mut().poll(cx).is_ready() {
             return Poll::Ready(None);
         }
         if !is_waiting || in_the_way.as_mut().poll(cx).is_ready() {

@@ -146,6 +146,30 @@ async fn dead_letters_raise_an_alert_and_can_be_listed_sent_again_and_purged() {
     assert_eq!(body(gateway.get("/status/2?wait=30s")).await["status"], "completed");
 }
 
+#[tokio::test]
+async fn a_tenants_quota_pays_for_what_jobs_use_and_not_for_repeats() {
+    let provider = Provider::start(|_, call| match call.prompt() {
+        "sound" => axum::response::IntoResponse::into_response(vec![0xFF_u8]),
+        _ => axum::response::IntoResponse::into_response(axum::Json(
+            json!({"usage": {"prompt_tokens": 900}}),
+        )),
+    });
+    let provider = provider.await;
+    let settings = [&*channel("a", &provider.url), &tenant("ann", "quotas = ['500 tokens/min']")];
+    let gateway = Gateway::with_settings(&settings, &["--jobs", "sqlite:jobs"]).await;
+    let enqueue = |id| status(gateway.post("/enqueue").bearer_auth("key-of-ann").body(line(id)));
+    let result = |id| body(gateway.get(&format!("/status/{id}?wait=30")).bearer_auth("key-of-ann"));
+    assert_eq!(
+        (enqueue("sound").await, &result("sound").await["response"]),
+        (202, &json!({"base64": "/w=="}))
+    );
+    assert_eq!(
+        (enqueue("long").await, &result("long").await["status"]),
+        (202, &json!("completed"))
+    );
+    assert_eq!([enqueue("next").await, enqueue("long").await], [429, 202]);
+}
+
 async fn survives_kills(store: &str, mut redis: Option<Redis>) {
     const JOBS: usize = 10_000;
     const WORKERS: usize = 20;
