@@ -4,8 +4,11 @@ mod peers;
 mod upstream;
 
 use std::hint::black_box;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
 use tower::{Layer, Service, ServiceBuilder, ServiceExt};
+use tower_leeway::core::Clock;
 use tower_leeway::{
     CircuitBreakerLayer, ConcurrencyLayer, Leeway, LeewayBuilder, Quota, RateLimitLayer, RetryLayer,
 };
@@ -141,6 +144,22 @@ fn rows() -> Vec<(&'static str, [Run; 4])> {
     ]
 }
 
+/// The least that any preset could do: copy the request, read a TSC clock, and count a slot up
+/// and down.
+fn floor() -> f64 {
+    let (clock, slots) = (Tsc::default(), AtomicUsize::new(0));
+    let least = Instant.map_request(|request: http::Request<()>| {
+        black_box((
+            request.clone(),
+            clock.now(),
+            slots.fetch_add(1, SeqCst),
+            slots.fetch_sub(1, SeqCst),
+        ));
+        request
+    });
+    time(least, bare)
+}
+
 fn main() {
     let only = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
     let mut ratios = Vec::new();
@@ -158,6 +177,7 @@ fn main() {
         println!("{name:<20}{ours:>8.0}{default:>15.0}{peer:>8.0}{resilience:>18.0}");
         ratios.push((name, ours / peer));
     }
+    println!("{:<20}{:>8.0}", "a preset's floor", median([(); ROUNDS].map(|()| floor())));
     println!(
         "{:<20}{:>8.0}\n",
         "no middleware",

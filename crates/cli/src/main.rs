@@ -13,6 +13,7 @@ mod text;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use tokio::runtime::Builder;
 use tracing_subscriber::EnvFilter;
 
 /// Calls rate-limited APIs at their full quota, with no limits configured.
@@ -38,11 +39,26 @@ enum Command {
 /// The exit code for bad arguments or files, which is also clap's.
 const UNUSABLE: u8 = 2;
 
-#[tokio::main]
-async fn main() -> ExitCode {
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
     // Each call in flight is a socket. If the limit stays low, connecting fails and is retried.
     let _ = rlimit::increase_nofile_limit(1 << 16);
-    let result = match Command::parse() {
+    let (command, has_one_core) =
+        (Command::parse(), std::thread::available_parallelism().is_ok_and(|it| it.get() == 1));
+    let mut runtime =
+        if has_one_core { Builder::new_current_thread() } else { Builder::new_multi_thread() };
+    let result =
+        runtime.enable_all().build().map_err(Into::into).and_then(|it| it.block_on(run(command)));
+    result.unwrap_or_else(|error| {
+        text::say(format_args!("error: {error:#}"));
+        ExitCode::from(UNUSABLE)
+    })
+}
+
+async fn run(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
         Command::Batch(arguments) => batch::run(*arguments).await,
         Command::Serve(arguments) => {
             log_warnings();
@@ -62,11 +78,7 @@ async fn main() -> ExitCode {
         }
         Command::Inspect(arguments) => inspect::run(&arguments),
         Command::Simulate(arguments) => simulate::run(arguments).await,
-    };
-    result.unwrap_or_else(|error| {
-        text::say(format_args!("error: {error:#}"));
-        ExitCode::from(UNUSABLE)
-    })
+    }
 }
 
 /// `LEEWAY_LOG=leeway=debug` shows every wait, retry and reading.

@@ -68,6 +68,19 @@ pub enum Reset {
     At(SystemTime),
 }
 
+impl Reset {
+    /// The time to it from a response of this date, or else from now. It is never below zero.
+    #[inline]
+    pub fn time_from(self, date: Option<SystemTime>) -> Duration {
+        match self {
+            Self::After(wait) => wait,
+            Self::At(time) => {
+                time.duration_since(date.unwrap_or_else(SystemTime::now)).unwrap_or_default()
+            }
+        }
+    }
+}
+
 /// The budgets that one response reported.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reading<'a> {
@@ -104,12 +117,7 @@ impl<'a> Reading<'a> {
     /// The time from the response to `reset`, never below zero. Without a
     /// [`date`](Self::date) it counts from this machine's clock.
     pub fn time_until(&self, reset: Reset) -> Duration {
-        match reset {
-            Reset::After(wait) => wait,
-            Reset::At(time) => {
-                time.duration_since(self.date.unwrap_or_else(SystemTime::now)).unwrap_or_default()
-            }
-        }
+        reset.time_from(self.date)
     }
 
     /// The time until every spent window has ended, if one is spent.

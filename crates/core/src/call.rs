@@ -245,7 +245,10 @@ impl Deadline {
     /// The earlier of two deadlines, either of which may be absent.
     #[inline]
     pub fn earlier(a: Option<Self>, b: Option<Self>) -> Option<Self> {
-        a.into_iter().chain(b).min()
+        match (a, b) {
+            (Some(a), Some(b)) => Some(a.min(b)),
+            _ => a.or(b),
+        }
     }
 }
 
@@ -323,6 +326,13 @@ impl Call {
     #[inline]
     pub fn deadline(self, deadline: impl Into<Option<Deadline>>) -> Self {
         Self { deadline: Deadline::earlier(self.deadline, deadline.into()), ..self }
+    }
+}
+
+impl Call {
+    #[inline]
+    pub(crate) fn is_overdue(&self) -> bool {
+        self.deadline.is_some_and(|deadline| deadline.remaining().is_zero())
     }
 }
 

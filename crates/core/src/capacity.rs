@@ -3,6 +3,7 @@ use std::fmt::Debug;
 use std::ops::BitOr;
 use std::task::Waker;
 
+use crate::gate::Afterwards;
 use crate::{
     Cost, Demand, Event, Gate, Key, Outcome, Reading, Reason, Refusal, Time, Unit, Usage, Verdict,
 };
@@ -170,13 +171,14 @@ pub struct Moment<'a> {
     now: Option<Time>,
     pub(crate) key: Key,
     pub(crate) waiting_since: Option<Time>,
-    pub(crate) events: Vec<Event<'static>>,
+    /// Seldom needed, and so not made until it is.
+    pub(crate) afterwards: Option<Afterwards>,
 }
 
 impl<'a> Moment<'a> {
     #[inline]
     pub(crate) fn new(gate: &'a Gate) -> Self {
-        Self { gate, now: None, key: Key::NONE, waiting_since: None, events: Vec::new() }
+        Self { gate, now: None, key: Key::NONE, waiting_since: None, afterwards: None }
     }
 
     /// The time.
@@ -209,7 +211,11 @@ impl<'a> Moment<'a> {
 
     /// Sends an event once the gate's lock is released.
     pub fn emit(&mut self, event: Event<'static>) {
-        self.events.push(event);
+        self.afterwards().events.push(event);
+    }
+
+    pub(crate) fn afterwards(&mut self) -> &mut Afterwards {
+        self.afterwards.get_or_insert_default()
     }
 }
 

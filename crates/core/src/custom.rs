@@ -78,6 +78,10 @@ impl<Req, Res> ReadResponse<Res> for Custom<Req, Res> {
     type Response = Res;
     type Judging = Pending<(Res, Outcome)>;
 
+    fn wrap(&self, response: Res) -> Res {
+        response
+    }
+
     fn judge(&self, response: Res) -> Judged<Res, Self::Judging> {
         let outcome = (self.judge)(&response);
         Judged::Now(response, outcome)

@@ -38,10 +38,11 @@ impl Key {
 
     /// The key for this one and `other` together. [`Key::NONE`] adds nothing.
     #[must_use]
+    #[inline]
     pub fn and(self, other: Key) -> Self {
         match (self, other) {
             (Self::NONE, key) | (key, Self::NONE) => key,
-            both => Self::of(both),
+            (a, b) => Self::of(u128::from(a.0) << 64 | u128::from(b.0)),
         }
     }
 }

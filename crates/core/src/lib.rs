@@ -34,7 +34,7 @@ pub use key::{Key, KeyBy, Keys};
 pub use layer::GateLayer;
 pub use outcome::{Failure, Outcome, Verdict};
 pub use protocol::{Exchange, Judged, ReadRequest, ReadResponse};
-pub use scope::{AttemptReport, AttemptScope};
+pub use scope::{AttemptReport, AttemptScope, EnteredScope};
 pub use service::{Gated, ResponseFuture};
 pub use time::{Clock, Time};
 

@@ -21,11 +21,9 @@ pub trait ReadRequest<Req> {
     /// Describes the call to a gate whose keys are made from `by`.
     fn describe(&self, request: &Req, by: KeyBy) -> (Call, Self::Note);
 
-    /// Offered the permit of a call that succeeded. Takes it if something other than the
-    /// response will end the call, and otherwise hands it back.
-    fn divert(_note: &Self::Note, permit: Permit) -> Option<Permit> {
-        Some(permit)
-    }
+    /// Offered the permit of a call that succeeded. Takes it if something other than the response
+    /// will end the call.
+    fn divert(_note: &Self::Note, _permit: &mut Permit) {}
 
     /// The request's own deadline.
     fn deadline(&self, request: &Req) -> Option<Deadline>;
@@ -51,6 +49,14 @@ pub trait ReadResponse<Res> {
     /// Judges a response that must be read a little first.
     type Judging: Future<Output = (Self::Response, Outcome)> + Unpin;
 
+    /// Whether a response is plainly a success, so that it needs no judging.
+    fn is_success(&self, _response: &Res) -> bool {
+        false
+    }
+
+    /// Passes on a response that needs no judging.
+    fn wrap(&self, response: Res) -> Self::Response;
+
     /// Judges a response.
     fn judge(&self, response: Res) -> Judged<Self::Response, Self::Judging>;
 
@@ -62,8 +68,8 @@ pub trait ReadResponse<Res> {
         Reading::default()
     }
 
-    /// Keeps the permit until the response ends. By default it has ended already.
-    fn guard(&self, _response: &mut Self::Response, _permit: Permit) {}
+    /// Takes the permit, to keep until the response ends. By default it has ended already.
+    fn guard(&self, _response: &mut Self::Response, _permit: &mut Permit) {}
 
     /// Whether the response is wholly in memory, so that keeping it holds nothing else.
     fn is_complete(&self, _response: &Self::Response) -> bool {
@@ -108,13 +114,16 @@ impl<F, J> Exchange<F, J> {
         self.judging.is_some()
     }
 
-    /// Polls for the judged result.
+    /// Polls for the result. If it is a response, and no plain success, `outcome` is set.
+    ///
+    /// A response is large, and pairing it with its outcome would copy it again in each layer.
     #[inline]
     pub fn poll<P, Res, E>(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         protocol: &P,
-    ) -> Poll<Result<(P::Response, Outcome), Error>>
+        outcome: &mut Outcome,
+    ) -> Poll<Result<P::Response, Error>>
     where
         F: Future<Output = Result<Res, E>>,
         E: Into<BoxError>,
@@ -122,14 +131,35 @@ impl<F, J> Exchange<F, J> {
         J: Future<Output = (P::Response, Outcome)> + Unpin,
     {
         let this = self.project();
-        let judging = match this.judging {
-            Some(judging) => judging,
-            None => match ready!(this.sent.poll(cx)).map(|response| protocol.judge(response)) {
-                Ok(Judged::Now(response, outcome)) => return Poll::Ready(Ok((response, outcome))),
-                Ok(Judged::Later(judging)) => this.judging.insert(judging),
-                Err(error) => return Poll::Ready(Err(protocol.judge_error(error.into()))),
+        let result = match this.judging {
+            Some(_) => None,
+            None => match this.sent.poll(cx) {
+                Poll::Pending => return Poll::Pending,
+                Poll::Ready(Ok(response)) if protocol.is_success(&response) => {
+                    return Poll::Ready(Ok(protocol.wrap(response)));
+                }
+                Poll::Ready(result) => Some(result.map_err(Into::into)),
             },
         };
-        Pin::new(judging).poll(cx).map(Ok)
+        poll_judged(result, this.judging, cx, protocol, outcome)
     }
+}
+
+#[inline(never)]
+fn poll_judged<P: ReadResponse<Res>, Res>(
+    result: Option<Result<Res, BoxError>>,
+    judging: &mut Option<P::Judging>,
+    cx: &mut Context<'_>,
+    protocol: &P,
+    outcome: &mut Outcome,
+) -> Poll<Result<P::Response, Error>> {
+    let result = result.transpose().map_err(|error| protocol.judge_error(error))?;
+    let response;
+    (response, *outcome) = match (result.map(|response| protocol.judge(response)), judging) {
+        (Some(Judged::Now(response, outcome)), _) => (response, outcome),
+        (Some(Judged::Later(later)), judging) => ready!(Pin::new(judging.insert(later)).poll(cx)),
+        (None, Some(judging)) => ready!(Pin::new(judging).poll(cx)),
+        (None, None) => return Poll::Pending,
+    };
+    Poll::Ready(Ok(response))
 }

@@ -1,4 +1,5 @@
 use std::cell::Cell;
+use std::marker::PhantomData;
 
 use crate::{Call, Deadline};
 
@@ -34,7 +35,7 @@ thread_local! {
     static TIMED_OUT: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Puts the outer values back, also when the inner service panics.
+/// Puts the outer value back, also after a panic.
 struct Restore<F: FnMut()>(F);
 
 impl<F: FnMut()> Drop for Restore<F> {
@@ -44,16 +45,40 @@ impl<F: FnMut()> Drop for Restore<F> {
     }
 }
 
-impl AttemptScope {
-    /// Runs a call or poll of the inner service within this scope.
+/// The guard of [`AttemptScope::enter`].
+#[derive(Debug)]
+#[must_use = "dropping it leaves the scope"]
+pub struct EnteredScope {
+    scope: AttemptScope,
+    report: AttemptReport,
+    on_this_thread: PhantomData<*const ()>,
+}
+
+impl EnteredScope {
+    /// Leaves the scope, and gives what the gates reported in it.
     #[inline]
-    pub fn enter<T>(self, inner: impl FnOnce() -> T) -> (T, AttemptReport) {
-        let (scope, report) = (SCOPE.replace(self), REPORT.take());
-        let _restore = Restore(|| {
-            SCOPE.set(scope);
-            REPORT.set(report);
-        });
-        (inner(), REPORT.get())
+    pub fn report(self) -> AttemptReport {
+        REPORT.get()
+    }
+}
+
+impl Drop for EnteredScope {
+    #[inline]
+    fn drop(&mut self) {
+        SCOPE.set(self.scope);
+        REPORT.set(self.report);
+    }
+}
+
+impl AttemptScope {
+    /// Makes this the scope of a call or poll of the inner service, until the guard is dropped.
+    #[inline]
+    pub fn enter(self) -> EnteredScope {
+        EnteredScope {
+            scope: SCOPE.replace(self),
+            report: REPORT.take(),
+            on_this_thread: PhantomData,
+        }
     }
 
     /// Runs `drop_attempt`, so that permits dropped in it count as upstream failures and not

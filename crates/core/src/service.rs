@@ -7,10 +7,9 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::PollSemaphore;
 use tower_service::Service;
 
-use crate::gate::Entry;
 use crate::{
-    Acquire, AttemptScope, BoxError, Error, Exchange, Gate, Permit, ReadRequest, ReadResponse,
-    Reading, Verdict,
+    Acquire, AttemptScope, BoxError, Call, Error, Exchange, Gate, Outcome, Permit, ReadRequest,
+    ReadResponse, Reading, Verdict,
 };
 
 /// A service behind a [`Gate`]. Every limiting layer makes one.
@@ -78,21 +77,33 @@ where
     #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
         let (call, note) = self.protocol.describe(&request, self.gate.key_by());
-        let (stage, permit) =
-            match self.gate.enter(call, AttemptScope::current(), self.place.take(), false) {
-                Entry::Admitted(permit) => {
-                    (Stage::Sent { exchange: Exchange::new(self.inner.call(request)) }, permit)
-                }
-                Entry::Waiting(acquire) => {
-                    // Whatever the readied service has reserved must not be held through the wait.
-                    self.inner = self.inner.clone();
-                    let queued =
-                        Queued { acquire: Some(acquire), service: self.inner.clone(), request };
-                    (Stage::Queued { queued: Some(Box::new(queued)) }, Permit::default())
-                }
-                Entry::Refused(error) => (Stage::Over { error: Some(error) }, Permit::default()),
-            };
-        ResponseFuture { stage, permit, note, protocol: self.protocol.clone() }
+        let (call, protocol) = (AttemptScope::current().apply(call), self.protocol.clone());
+        let place = self.place.take();
+        match self.gate.enter_at_once(&call, false) {
+            Some(permit) => {
+                let stage = Stage::Sent { exchange: Exchange::new(self.inner.call(request)) };
+                ResponseFuture { stage, permit, note, protocol }
+            }
+            None => {
+                let stage = Stage::Queued { queued: Some(self.queue(request, call, place)) };
+                ResponseFuture { stage, permit: Permit::default(), note, protocol }
+            }
+        }
+    }
+}
+
+impl<S: Clone, P> Gated<S, P> {
+    #[cold]
+    fn queue<Req>(
+        &mut self,
+        request: Req,
+        call: Call,
+        place: Option<OwnedSemaphorePermit>,
+    ) -> Box<Queued<S, Req>> {
+        let acquire = Some(self.gate.enter(&call, place));
+        // Whatever the readied service has reserved must not be held through the wait.
+        self.inner = self.inner.clone();
+        Box::new(Queued { acquire, service: self.inner.clone(), request })
     }
 }
 
@@ -117,7 +128,6 @@ pin_project! {
     enum Stage<S, Req, E> {
         Queued { queued: Option<Box<Queued<S, Req>>> },
         Sent { #[pin] exchange: E },
-        Over { error: Option<Error> },
     }
 }
 
@@ -153,51 +163,57 @@ where
     type Output = Result<P::Response, Error>;
 
     #[inline]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut this = self.project();
-        let result = loop {
-            match this.stage.as_mut().project() {
-                StageProjection::Sent { exchange } => {
-                    break ready!(exchange.poll(cx, this.protocol));
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        if matches!(self.stage, Stage::Queued { .. }) {
+            ready!(self.as_mut().poll_sent(cx))?;
+        }
+        let this = self.project();
+        let StageProjection::Sent { exchange } = this.stage.project() else { return Poll::Pending };
+        let (protocol, permit, mut outcome) = (&*this.protocol, this.permit, Outcome::SUCCESS);
+        let mut polled = exchange.poll(cx, protocol, &mut outcome);
+        match &mut polled {
+            Poll::Ready(result) if permit.is_held() => {
+                match result {
+                    Ok(response) => {
+                        permit.answered(&outcome, || protocol.reading(response));
+                        if outcome.verdict == Verdict::Success {
+                            P::divert(this.note, permit);
+                        }
+                        protocol.guard(response, permit);
+                    }
+                    Err(error) => permit.answered(&error.outcome(), Reading::default),
                 }
-                StageProjection::Over { error } => {
-                    return error.take().map_or(Poll::Pending, |error| Poll::Ready(Err(error)));
-                }
-                StageProjection::Queued { queued } => {
-                    let polled =
-                        queued.as_mut().map(|queued| queued.poll_sendable(cx, this.permit));
-                    let Some(Poll::Ready(sendable)) = polled else {
-                        AttemptScope::report(|report| report.waiting = true);
-                        return Poll::Pending;
-                    };
-                    let next = match (sendable, queued.take()) {
-                        (Ok(()), Some(mut queued)) => Stage::Sent {
-                            exchange: Exchange::new(queued.service.call(queued.request)),
-                        },
-                        (sendable, _) => Stage::Over { error: sendable.err() },
-                    };
-                    this.stage.set(next);
-                }
+                permit.end_as_answered();
             }
-        };
+            _ => {}
+        }
+        polled
+    }
+}
 
-        let mut permit = std::mem::take(this.permit);
-        Poll::Ready(match result {
-            Ok((mut response, outcome)) => {
-                permit.answered(&outcome, || this.protocol.reading(&response));
-                let succeeded = outcome.verdict == Verdict::Success;
-                if let Some(permit) =
-                    if succeeded { P::divert(this.note, permit) } else { Some(permit) }
-                {
-                    this.protocol.guard(&mut response, permit);
-                }
-                Ok(response)
-            }
-            Err(error) => {
-                permit.answered(&error.outcome(), Reading::default);
-                Err(error)
-            }
-        })
+impl<S, P, Req> ResponseFuture<S, P, Req>
+where
+    S: Service<Req, Error: Into<BoxError>>,
+    P: ReadRequest<Req> + ReadResponse<S::Response>,
+{
+    /// Waits in line, and makes the call.
+    #[inline(never)]
+    fn poll_sent(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        let mut this = self.project();
+        let StageProjection::Queued { queued } = this.stage.as_mut().project() else {
+            return Poll::Ready(Ok(()));
+        };
+        let Some(Poll::Ready(sendable)) =
+            queued.as_mut().map(|it| it.poll_sendable(cx, this.permit))
+        else {
+            AttemptScope::report(|report| report.waiting = true);
+            return Poll::Pending;
+        };
+        if let Some(mut queued) = queued.take().filter(|_| sendable.is_ok()) {
+            this.stage
+                .set(Stage::Sent { exchange: Exchange::new(queued.service.call(queued.request)) });
+        }
+        Poll::Ready(sendable)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use http::header::{ACCEPT_ENCODING, CONNECTION, COOKIE};
+use http::header::{ACCEPT_ENCODING, CONNECTION, COOKIE, Entry};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, Version};
 use tower_leeway::router::Routed;
 use tower_leeway::{Deadline, Priority, ResponseExt};
@@ -10,8 +10,8 @@ use tower_leeway::{Deadline, Priority, ResponseExt};
 use crate::problem::Problem;
 
 pub(crate) const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
-const PRIORITY: &str = "x-leeway-priority";
-const DEADLINE: &str = "x-leeway-deadline";
+const PRIORITY: HeaderName = HeaderName::from_static("x-leeway-priority");
+const DEADLINE: HeaderName = HeaderName::from_static("x-leeway-deadline");
 const CHANNEL: HeaderName = HeaderName::from_static("x-leeway-channel");
 const MODEL: HeaderName = HeaderName::from_static("x-leeway-model");
 const ATTEMPTS: HeaderName = HeaderName::from_static("x-leeway-attempts");
@@ -33,6 +33,15 @@ fn is_hop_by_hop(name: &HeaderName) -> bool {
 }
 
 fn drop_hop_by_hop(headers: &mut HeaderMap) {
+    // Nearly every answer has this one, and no other.
+    if let Ok(Entry::Occupied(lists)) = headers.try_entry(CONNECTION)
+        && lists.iter().all(|list| list == "keep-alive")
+    {
+        lists.remove();
+    }
+    if !headers.keys().any(is_hop_by_hop) {
+        return;
+    }
     let listed = headers
         .get_all(CONNECTION)
         .into_iter()
@@ -47,11 +56,11 @@ fn drop_hop_by_hop(headers: &mut HeaderMap) {
 
 fn take<T>(
     headers: &mut HeaderMap,
-    name: &str,
+    name: HeaderName,
     parse: fn(&str) -> Option<T>,
     expected: &str,
 ) -> Result<Option<T>, Problem> {
-    let Some(value) = headers.remove(name) else { return Ok(None) };
+    let Some(value) = headers.remove(&name) else { return Ok(None) };
     let parsed = value.to_str().ok().and_then(|text| parse(text.trim()));
     parsed.map(Some).ok_or_else(|| Problem::invalid(format!("{name} must be {expected}")))
 }

@@ -216,6 +216,9 @@ impl Capacity for Learner {
 
     fn check(&mut self, moment: &mut Moment<'_>, demand: &Demand) -> Wait {
         let now = self.advance(moment.now());
+        if self.budgets.is_empty() && self.paused_until <= now && self.pacer.is_unlimited() {
+            return Wait::None;
+        }
         let Some(fits_at) = self.fits_at(now, demand) else { return Wait::Release };
         let may_probe = demand.calls() == 1 && now >= self.last_contact + PROBE_INTERVAL;
         if fits_at <= now || (may_probe && self.is_held_too_long(now, fits_at)) {
@@ -296,7 +299,8 @@ impl Capacity for Learner {
         let wait = outcome.wait.filter(|_| throttled || turned_away).map(|wait| wait.as_secs_f64());
         self.paused_until = self.paused_until.max(wait.map_or(0.0, |wait| now + wait));
 
-        let position = self.ledger.find(call.serial);
+        let has_budgets = !(reading.budgets().is_empty() && self.budgets.is_empty());
+        let position = has_budgets.then(|| self.ledger.find(call.serial)).flatten();
         let mut is_explained = false;
         if let Some(position) = position {
             if reading.budgets().iter().any(|budget| matches!(budget.reset, Some(Reset::At(_)))) {
@@ -332,21 +336,20 @@ impl Capacity for Learner {
 
     fn finished(&mut self, moment: &mut Moment<'_>, call: &Admission, ending: &Ending) {
         self.traffic.in_flight = self.traffic.in_flight.saturating_sub(1);
-        let now = seconds(moment.now());
         if ending.refunded {
             self.void(call);
         } else if (ending.answer, ending.verdict)
             == (Some(Verdict::Success), Some(Verdict::Throttled))
         {
             // The refusal came as an event inside a 200 stream.
-            self.refused_without_reason(now, call, Refused::default());
+            self.refused_without_reason(seconds(moment.now()), call, Refused::default());
         } else if let Some(usage) = ending.usage.filter(|_| !self.budgets.is_empty()) {
-            self.record(now, ledger::on_ending(call.cost, &usage), None);
+            self.record(seconds(moment.now()), ledger::on_ending(call.cost, &usage), None);
         }
         if self.traffic.in_flight == 0 {
             let anchors = self.budgets.iter().map(|budget| budget.anchor().0);
             self.ledger
-                .forget_before(anchors.fold(self.ledger.first_since(now - 1.0), Position::min));
+                .forget_old(anchors.fold(Position::MAX, Position::min), self.last_contact - 1.0);
         }
     }
 

@@ -117,16 +117,40 @@ impl Ledger {
         }
     }
 
+    /// Forgets what is before both a position and a time.
+    pub(crate) fn forget_old(&mut self, position: Position, time: Seconds) {
+        while self.first < position && self.entries.pop_front_if(|entry| entry.at < time).is_some()
+        {
+            self.first += 1;
+        }
+    }
+
+    /// The first entry that is not `is_before`. What is asked for is nearly always recent, and a
+    /// plain binary search would miss the cache at every step.
+    fn first_from_the_end(&self, is_before: impl Fn(&Entry) -> bool) -> usize {
+        let (mut low, mut high, mut step) = (0, self.entries.len(), 1);
+        while low < high {
+            let probe = if low == 0 { high.saturating_sub(step) } else { low.midpoint(high) };
+            if is_before(&self.entries[probe]) {
+                low = probe + 1
+            } else {
+                high = probe
+            }
+            step = step.saturating_mul(2);
+        }
+        low
+    }
+
     /// Where a call's sending is, unless it has been forgotten.
     pub(crate) fn find(&self, serial: u64) -> Option<Position> {
-        let index = self.entries.partition_point(|entry| entry.serial < serial);
+        let index = self.first_from_the_end(|entry| entry.serial < serial);
         let entry = self.entries.get(index)?;
         (entry.serial == serial && entry.amounts[Item::Output as usize] == 0.0)
             .then_some(self.first + index as u64)
     }
 
     pub(crate) fn first_since(&self, time: Seconds) -> Position {
-        self.first + self.entries.partition_point(|entry| entry.at < time) as u64
+        self.first + self.first_from_the_end(|entry| entry.at < time) as u64
     }
 
     pub(crate) fn get(&self, position: Position) -> Option<&Entry> {

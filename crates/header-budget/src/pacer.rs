@@ -100,6 +100,10 @@ impl Pacer {
         self.floor = floor.min(self.ceiling * if has_spent_a_window { 8.0 } else { 1.0 });
     }
 
+    pub(crate) fn is_unlimited(&self) -> bool {
+        matches!(self.phase, Phase::Widening { rate } if rate >= UNLIMITED)
+    }
+
     pub(crate) fn is_widening(&self) -> bool {
         matches!(self.phase, Phase::Widening { rate } if rate < UNLIMITED)
     }
@@ -152,8 +156,10 @@ impl Pacer {
     }
 
     pub(crate) fn sent(&mut self, now: Seconds, call: &Demand) {
-        let (rate, weight) = (self.rate(now), self.weight(call));
-        self.next_at = self.start(now - (weight - 1.0).max(0.0) / rate, rate) + weight / rate;
+        if !self.is_unlimited() {
+            let (rate, weight) = (self.rate(now), self.weight(call));
+            self.next_at = self.start(now - (weight - 1.0).max(0.0) / rate, rate) + weight / rate;
+        }
         self.usual_tokens.add(call.amount(Unit::Tokens) as f64);
         match &mut self.phase {
             Phase::Unanswered { first_sent } => *first_sent = first_sent.or(Some(now)),
@@ -166,6 +172,9 @@ impl Pacer {
 
     pub(crate) fn accepted(&mut self, now: Seconds, latency: Seconds) {
         self.accepted += 1.0;
+        if self.is_unlimited() && self.refused == 0 {
+            return;
+        }
         // Whatever is sent before the first refusal comes back is refused too.
         self.ceiling = (6.0 + self.accepted / 40.0) / latency.clamp(1e-4, REFUSAL_LATENCY);
         self.refused_share *= 31.0 / 32.0;

@@ -18,6 +18,8 @@ const LARGEST_RESERVE: f64 = 0.3;
 const LEAST_SHARE: f64 = 0.05;
 /// While only the reserve is left, one call goes in the time that this many would.
 const SCOUT_EVERY: f64 = 8.0;
+/// While a budget is over half full, a reading is learned from at most this often.
+const AMPLE_INTERVAL: Seconds = 0.005;
 /// How long to hold back when a budget is spent and nothing says for how long.
 const DEFAULT_PAUSE: Seconds = 1.0;
 
@@ -301,7 +303,10 @@ impl Tracker {
         }
         // Each reading costs a replay, so one that adds little to the last is passed over.
         let least_gain = if throttled { 0 } else { (ledger.end() - position) / 16 };
-        if position < self.anchor.0 + least_gain {
+        let is_ample = !throttled && sample.remaining.min(self.level) > self.limit / 2.0;
+        if position < self.anchor.0 + least_gain
+            || (is_ample && sample.span.sent < self.anchor.1 + AMPLE_INTERVAL)
+        {
             return;
         }
 

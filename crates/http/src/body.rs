@@ -1,4 +1,5 @@
 use std::fmt;
+use std::num::NonZeroU64;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -6,7 +7,7 @@ use std::time::Duration;
 use bytes::{Buf, Bytes};
 use http_body::{Frame, SizeHint};
 use pin_project_lite::pin_project;
-use tokio::time::{Sleep, sleep};
+use tokio::time::{Sleep, sleep_until};
 use tower_leeway_core::{
     AttemptScope, BoxError, Deadline, Error, Failure, Permit, Timeout, Verdict,
 };
@@ -23,7 +24,7 @@ pin_project! {
         #[pin]
         source: Source<B>,
         permit: Permit,
-        silence: Option<Silence>,
+        silence: Silence,
     }
 }
 
@@ -36,20 +37,38 @@ pin_project! {
     }
 }
 
+/// Small, since every response is copied with it.
+#[derive(Default)]
 struct Silence {
-    limit: Duration,
-    timer: Option<Pin<Box<Sleep>>>,
-    /// Time counts only while the reader waits for a frame, so a slow reader is not punished.
-    counting: bool,
+    /// In nanoseconds.
+    limit: Option<NonZeroU64>,
+    timer: Option<Pin<Box<Timer>>>,
+}
+
+pin_project! {
+    struct Timer {
+        #[pin]
+        sleep: Sleep,
+        // Time counts only while the reader waits for a frame, so a slow reader is not punished.
+        is_counting: bool,
+    }
 }
 
 impl Silence {
     fn poll_passed(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let timer = self.timer.get_or_insert_with(|| Box::pin(sleep(self.limit)));
-        if !std::mem::replace(&mut self.counting, true) {
-            timer.as_mut().reset(Deadline::after(self.limit).0);
+        let Some(limit) = self.limit else { return Poll::Pending };
+        let due = || Deadline::after(Duration::from_nanos(limit.get())).0;
+        let new = || Box::pin(Timer { sleep: sleep_until(due()), is_counting: true });
+        let mut timer = self.timer.get_or_insert_with(new).as_mut().project();
+        if !std::mem::replace(timer.is_counting, true) {
+            timer.sleep.as_mut().reset(due());
         }
-        timer.as_mut().poll(cx)
+        timer.sleep.poll(cx)
+    }
+
+    #[inline]
+    fn broken(&mut self) {
+        self.timer.iter_mut().for_each(|timer| *timer.as_mut().project().is_counting = false);
     }
 }
 
@@ -57,14 +76,18 @@ impl<B> Body<B> {
     /// Wraps a body, with no permit.
     #[inline]
     pub fn new(body: B) -> Self {
-        Self { source: Source::Direct { body }, permit: Permit::default(), silence: None }
+        Self {
+            source: Source::Direct { body },
+            permit: Permit::default(),
+            silence: Silence::default(),
+        }
     }
 
     pub(crate) fn after(ahead: ReadAhead<B>) -> Self {
         Self {
             source: Source::Peeked { ahead: Box::new(ahead) },
             permit: Permit::default(),
-            silence: None,
+            silence: Silence::default(),
         }
     }
 
@@ -74,7 +97,8 @@ impl<B> Body<B> {
     }
 
     pub(crate) fn limit_silence(&mut self, limit: Duration) {
-        self.silence = Some(Silence { limit, timer: None, counting: false });
+        self.silence.limit =
+            NonZeroU64::new(limit.as_nanos().max(1).try_into().unwrap_or(u64::MAX));
     }
 }
 
@@ -148,15 +172,14 @@ impl<B: http_body::Body<Error: Into<BoxError>>> http_body::Body for Body<B> {
     #[inline]
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<NextFrame> {
         let mut this = self.project();
-        let frame = match (this.source.as_mut().poll_frame(cx), this.silence) {
-            (Poll::Pending, None) => return Poll::Pending,
-            (Poll::Pending, Some(silence)) => {
-                ready!(silence.poll_passed(cx));
+        let frame = match this.source.as_mut().poll_frame(cx) {
+            Poll::Pending => {
+                ready!(this.silence.poll_passed(cx));
                 AttemptScope::time_out(|| this.source.set(Source::TimedOut));
                 Some(Err(Error::from(Timeout::Body).into()))
             }
-            (Poll::Ready(frame), silence) => {
-                silence.iter_mut().for_each(|silence| silence.counting = false);
+            Poll::Ready(frame) => {
+                this.silence.broken();
                 frame
             }
         };

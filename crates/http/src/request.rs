@@ -1,13 +1,14 @@
-use http::header::{AUTHORIZATION, COOKIE, HOST};
-use http::{HeaderMap, HeaderValue, Request};
+use http::header::{COOKIE, HOST};
+use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Request, Uri};
 use tower_leeway_core::{Call, Deadline, Key, KeyBy, Permit, ReadRequest, Repeat};
 
 use crate::{Http, Model, Settlement, Tenant};
 
 const IDEMPOTENCY_KEY: &str = "idempotency-key";
 
-/// Headers that say whose quota a call is counted against, besides `Authorization`.
-const ACCOUNT_HEADERS: [&str; 7] = [
+/// Headers that say whose quota a call is counted against.
+const ACCOUNT_HEADERS: [&str; 8] = [
+    "authorization",
     "x-api-key",
     "api-key",
     "x-goog-api-key",
@@ -19,7 +20,9 @@ const ACCOUNT_HEADERS: [&str; 7] = [
 
 /// Removes every header that says whose account a call is for.
 pub fn strip_credentials(headers: &mut HeaderMap) {
-    for name in ACCOUNT_HEADERS.into_iter().chain([AUTHORIZATION.as_str(), COOKIE.as_str()]) {
+    let is_credential =
+        |name: &&HeaderName| *name == COOKIE || ACCOUNT_HEADERS.contains(&name.as_str());
+    while let Some(name) = headers.keys().find(is_credential).cloned() {
         headers.remove(name);
     }
 }
@@ -29,44 +32,26 @@ impl<B> ReadRequest<Request<B>> for Http {
 
     #[inline]
     fn describe(&self, request: &Request<B>, by: KeyBy) -> (Call, Self::Note) {
-        let mut key = Key::NONE;
-        if by.contains(KeyBy::HOST) {
-            key = host(request);
-        }
-        if by.contains(KeyBy::CREDENTIAL) {
-            key = key.and(credential(request));
-        }
-        let marks = request.extensions();
-        if marks.is_empty() {
-            return (Call::default().key(key), None);
-        }
-
-        let tenant = marks.get::<Tenant>().map_or(Key::NONE, |tenant| tenant.key());
-        if by.contains(KeyBy::TENANT) {
-            key = key.and(tenant);
-        }
-        if let Some(Model(name)) = by.contains(KeyBy::MODEL).then(|| marks.get()).flatten() {
-            key = key.and(Key::of(&**name));
-        }
-        let call = Call::default()
-            .key(key.and(marks.get().copied().unwrap_or_default()))
-            .tenant(tenant)
-            .cost(marks.get().copied().unwrap_or_default())
-            .priority(marks.get().copied().unwrap_or_default())
-            .deadline(marks.get::<Deadline>().copied());
-        (call, marks.get().cloned())
+        let (uri, headers, marks) = (request.uri(), request.headers(), request.extensions());
+        let is_anonymous = headers.is_empty() && uri.authority().is_none() && uri.query().is_none();
+        let key = if by == KeyBy::NOTHING || is_anonymous {
+            Key::NONE
+        } else {
+            account(uri, headers, by)
+        };
+        if marks.is_empty() { (Call::default().key(key), None) } else { marked(marks, key, by) }
     }
 
     #[inline]
-    fn divert(settlement: &Option<Settlement>, permit: Permit) -> Option<Permit> {
-        let Some(settlement) = settlement else { return Some(permit) };
-        settlement.keep(permit);
-        None
+    fn divert(settlement: &Option<Settlement>, permit: &mut Permit) {
+        if let Some(settlement) = settlement {
+            settlement.keep(std::mem::take(permit));
+        }
     }
 
     #[inline]
     fn deadline(&self, request: &Request<B>) -> Option<Deadline> {
-        request.extensions().get().copied()
+        Some(request.extensions()).filter(|marks| !marks.is_empty())?.get().copied()
     }
 
     fn repeat(&self, request: &Request<B>) -> Repeat {
@@ -89,35 +74,45 @@ impl<B> ReadRequest<Request<B>> for Http {
     }
 }
 
-fn host<B>(request: &Request<B>) -> Key {
-    let in_uri = request.uri().authority().map(|authority| authority.as_str().as_bytes());
-    in_uri
-        .or_else(|| request.headers().get(HOST).map(HeaderValue::as_bytes))
-        .map_or(Key::NONE, Key::of)
+fn marked(marks: &Extensions, mut key: Key, by: KeyBy) -> (Call, Option<Settlement>) {
+    let tenant = marks.get::<Tenant>().map_or(Key::NONE, |tenant| tenant.key());
+    if by.contains(KeyBy::TENANT) {
+        key = key.and(tenant);
+    }
+    if let Some(Model(name)) = by.contains(KeyBy::MODEL).then(|| marks.get()).flatten() {
+        key = key.and(Key::of(&**name));
+    }
+    let call = Call::default()
+        .key(key.and(marks.get().copied().unwrap_or_default()))
+        .tenant(tenant)
+        .cost(marks.get().copied().unwrap_or_default())
+        .priority(marks.get().copied().unwrap_or_default())
+        .deadline(marks.get::<Deadline>().copied());
+    (call, marks.get().cloned())
 }
 
-fn credential<B>(request: &Request<B>) -> Key {
-    let headers = request.headers();
-    let authorization = headers.get(AUTHORIZATION).map(|value| match value.as_bytes() {
-        // An AWS signature is new on every request; the access key before it is not.
-        signed if signed.starts_with(b"AWS4-") => {
-            signed.split(|byte| *byte == b'/').next().unwrap_or(signed)
-        }
-        plain => plain,
-    });
-    let mut others = [None; ACCOUNT_HEADERS.len()];
+/// The host and the credential, as far as `by` has them.
+fn account(uri: &Uri, headers: &HeaderMap, by: KeyBy) -> Key {
+    let in_uri = uri.authority().map(|authority| authority.as_str().as_bytes());
+    let host = || in_uri.or_else(|| headers.get(HOST).map(HeaderValue::as_bytes));
+    let host = by.contains(KeyBy::HOST).then(host).flatten().map_or(Key::NONE, Key::of);
+    if by.contains(KeyBy::CREDENTIAL) { host.and(credential(uri, headers)) } else { host }
+}
+
+fn credential(uri: &Uri, headers: &HeaderMap) -> Key {
+    let mut parts = [Key::NONE; ACCOUNT_HEADERS.len()];
     for (name, value) in headers {
         if let Some(index) = ACCOUNT_HEADERS.iter().position(|header| *header == name.as_str()) {
-            others[index] = Some(value.as_bytes());
+            parts[index] = Key::of(match value.as_bytes() {
+                // An AWS signature is new on every request; the access key before it is not.
+                signed if signed.starts_with(b"AWS4-") => {
+                    signed.split(|byte| *byte == b'/').next().unwrap_or(signed)
+                }
+                plain => plain,
+            });
         }
     }
-    let in_query = request
-        .uri()
-        .query()
-        .and_then(|query| query.split('&').find_map(|pair| pair.strip_prefix("key=")));
-    let parts = authorization
-        .into_iter()
-        .chain(others.into_iter().flatten())
-        .chain(in_query.map(str::as_bytes));
-    parts.fold(Key::NONE, |key, part| key.and(Key::of(part)))
+    let in_query =
+        uri.query().and_then(|query| query.split('&').find_map(|pair| pair.strip_prefix("key=")));
+    parts.into_iter().fold(in_query.map_or(Key::NONE, Key::of), Key::and)
 }

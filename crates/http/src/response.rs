@@ -21,12 +21,17 @@ where
     type Judging = Peek<B>;
 
     #[inline]
+    fn is_success(&self, response: &Response<B>) -> bool {
+        response.status().as_u16() < 400 && self.0.is_none() && judgement(response).is_none()
+    }
+
+    #[inline]
+    fn wrap(&self, response: Response<B>) -> Self::Response {
+        response.map(Body::new)
+    }
+
     fn judge(&self, response: Response<B>) -> Judged<Self::Response, Peek<B>> {
-        let is_error = response.status().as_u16() >= 400;
-        if !is_error && self.0.is_none() && response.extensions().get::<Judgement>().is_none() {
-            return Judged::Now(response.map(Body::new), Outcome::SUCCESS);
-        }
-        if is_error && response.extensions().get::<Judgement>().is_none() {
+        if response.status().as_u16() >= 400 && judgement(&response).is_none() {
             return Judged::Later(Peek::new(response, self.clone()));
         }
         let mut response = response.map(Body::new);
@@ -55,7 +60,10 @@ where
     }
 
     fn reading<'a>(&self, response: &'a Self::Response) -> Reading<'a> {
-        let mut reading = match response.extensions().get::<Judgement>() {
+        if self.0.is_none() && judgement(response).is_none() {
+            return read_budgets(response.headers());
+        }
+        let mut reading = match judgement(response) {
             Some(judgement) => judgement.reading.clone().into_owned(),
             None => read_budgets(response.headers()),
         };
@@ -66,19 +74,16 @@ where
     }
 
     #[inline]
-    fn guard(&self, response: &mut Self::Response, permit: Permit) {
+    fn guard(&self, response: &mut Self::Response, permit: &mut Permit) {
         if !self.is_complete(response) {
-            response.body_mut().guard(permit);
+            response.body_mut().guard(std::mem::take(permit));
         }
     }
 
     #[inline]
     fn is_complete(&self, response: &Self::Response) -> bool {
         http_body::Body::is_end_stream(response.body())
-            || response
-                .extensions()
-                .get::<Judgement>()
-                .is_some_and(|judgement| judgement.is_complete)
+            || judgement(response).is_some_and(|judgement| judgement.is_complete)
     }
 
     #[inline]
@@ -91,11 +96,16 @@ where
     }
 }
 
+#[inline]
+fn judgement<B>(response: &Response<B>) -> Option<&Judgement> {
+    Some(response.extensions()).filter(|marks| !marks.is_empty())?.get()
+}
+
 impl Http {
     /// The verdict on a response that needs no more reading, after this layer's dialects have
     /// had their say. Anything but a plain success is recorded for the layers further out.
     pub(crate) fn review<B>(&self, response: &mut Response<B>) -> Outcome {
-        let earlier = response.extensions().get::<Judgement>();
+        let earlier = judgement(response);
         let body = earlier.map_or(&[][..], |judgement| &judgement.body_start);
         let answer = Answer::new(response.status(), response.headers(), body);
         let standing = earlier.map_or(Outcome::SUCCESS, |judgement| judgement.outcome);
@@ -110,7 +120,7 @@ impl Http {
 
 /// Replaces the verdict on a response, for the layers further out.
 pub fn set_outcome<B>(response: &mut Response<B>, outcome: Outcome) {
-    if response.extensions().get::<Judgement>().is_none() {
+    if judgement(response).is_none() {
         record(response, Bytes::new(), false);
     }
     if let Some(judgement) = response.extensions_mut().get_mut::<Judgement>() {
@@ -120,7 +130,7 @@ pub fn set_outcome<B>(response: &mut Response<B>, outcome: Outcome) {
 
 /// The decoded start of an error's body, as it was read to judge it.
 pub fn error_start<B>(response: &Response<B>) -> Option<Bytes> {
-    response.extensions().get::<Judgement>().map(|judgement| judgement.body_start.clone())
+    judgement(response).map(|judgement| judgement.body_start.clone())
 }
 
 /// Judges a response by the built-in rules, and leaves the result on it.

@@ -84,7 +84,7 @@ pub fn is_event_stream(headers: &HeaderMap) -> bool {
 
 fn type_names(headers: &HeaderMap, word: &[u8]) -> bool {
     let kind = headers.get(CONTENT_TYPE).map_or(&[][..], |kind| kind.as_bytes());
-    kind.windows(word.len()).any(|part| part.eq_ignore_ascii_case(word))
+    kind.windows(word.len()).rev().any(|part| part.eq_ignore_ascii_case(word))
 }
 
 impl Meter {

@@ -104,7 +104,11 @@ pub(crate) fn estimate(
 }
 
 pub(crate) fn model_in_path(path: &str) -> Option<&str> {
-    let (_, rest) = MODEL_IN_PATH.iter().find_map(|marker| path.split_once(marker))?;
+    let tails =
+        || path.bytes().enumerate().filter(|(_, byte)| *byte == b'/').map(|(at, _)| &path[at..]);
+    let rest = MODEL_IN_PATH
+        .iter()
+        .find_map(|marker| tails().find_map(|tail| tail.strip_prefix(marker)))?;
     let (model, _action) = rest.split_once('/').or_else(|| rest.split_once(':'))?;
     Some(model)
 }

@@ -97,7 +97,7 @@ impl QuotaLimiter {
 
 impl Capacity for QuotaLimiter {
     fn needs(&self) -> Needs {
-        if self.quota.unit == Unit::Requests { Needs::NOTHING } else { Needs::ENDINGS }
+        if self.quota.unit == Unit::Requests { Needs::TIME } else { Needs::TIME | Needs::ENDINGS }
     }
 
     fn check(&mut self, moment: &mut Moment<'_>, demand: &Demand) -> Wait {

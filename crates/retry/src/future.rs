@@ -104,10 +104,18 @@ where
             is_retry: false,
         };
         let may_repeat = layer.settings.attempts > 1 || layer.settings.outage.is_some();
-        let spare = if may_repeat { layer.replay.copy(&request) } else { None };
-        let call = Call { retry: retry.clone(), spare, scope, attempts: 1, later: None };
-        let attempt = Attempt::send(&mut retry.inner, request, scope);
-        Self { attempt: Some(attempt), hedge: None, timer: None, call }
+        Self {
+            call: Call {
+                spare: if may_repeat { layer.replay.copy(&request) } else { None },
+                retry: retry.clone(),
+                scope,
+                attempts: 1,
+                later: None,
+            },
+            attempt: Some(Attempt::send(&mut retry.inner, request, scope)),
+            hedge: None,
+            timer: None,
+        }
     }
 }
 
@@ -118,37 +126,32 @@ impl<F, J> Attempt<F, J> {
         request: Req,
         scope: AttemptScope,
     ) -> Self {
-        Self {
-            exchange: Exchange::new(scope.enter(|| service.call(request)).0),
-            sent_at: None,
-            hedged: false,
-        }
+        let _entered = scope.enter();
+        Self { exchange: Exchange::new(service.call(request)), sent_at: None, hedged: false }
     }
 
+    /// Sets `outcome` as [`Exchange::poll`] does, and `report` to what the gates said.
     #[inline]
     fn poll<P, Res, E>(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-        protocol: &P,
-        scope: AttemptScope,
-    ) -> Option<Ended<P::Response>>
+        (protocol, scope): (&P, AttemptScope),
+        (outcome, report): &mut (Outcome, AttemptReport),
+    ) -> Poll<Result<P::Response, Error>>
     where
         F: Future<Output = Result<Res, E>>,
         E: Into<BoxError>,
         P: ReadResponse<Res, Judging = J>,
         J: Future<Output = (P::Response, Outcome)> + Unpin,
     {
-        let this = self.project();
-        let (polled, report) = scope.enter(|| this.exchange.poll(cx, protocol));
-        if let Poll::Ready(result) = polled {
-            return Some(Ended { result, sent_at: *this.sent_at, report });
+        let (this, entered) = (self.project(), scope.enter());
+        let polled = this.exchange.poll(cx, protocol, outcome);
+        *report = entered.report();
+        if polled.is_pending() {
+            *this.sent_at =
+                if report.waiting { None } else { this.sent_at.or_else(|| Some(Instant::now())) };
         }
-        if report.waiting {
-            AttemptScope::report(|outer| outer.waiting = true);
-        }
-        *this.sent_at =
-            if report.waiting { None } else { this.sent_at.or_else(|| Some(Instant::now())) };
-        None
+        polled
     }
 
     /// When it will have been in flight for `duration` with no answer.
@@ -167,49 +170,41 @@ where
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        loop {
-            let mut this = self.as_mut().project();
-            let (protocol, scope) = (&this.call.retry.layer.protocol, this.call.scope);
-            let ended = if let Some(ended) =
-                this.attempt.as_mut().as_pin_mut().and_then(|it| it.poll(cx, protocol, scope))
+        let this = self.as_mut().project();
+        let (call, mut findings) = (this.call, (Outcome::SUCCESS, AttemptReport::default()));
+        let Some(mut attempt) = this.attempt.as_pin_mut() else {
+            return self.poll_further(cx, None);
+        };
+        let mut polled =
+            attempt.as_mut().poll(cx, (&call.retry.layer.protocol, call.scope), &mut findings);
+        match &mut polled {
+            // The usual case, in which the response is not moved.
+            Poll::Ready(Ok(response))
+                if findings.0.verdict == Verdict::Success && call.later.is_none() =>
             {
-                this.attempt.set(None);
-                ended
-            } else if let Some(ended) =
-                this.hedge.as_mut().and_then(|it| it.as_mut().poll(cx, protocol, scope))
-            {
-                *this.hedge = None;
-                ended
-            } else {
-                match std::task::ready!(self.as_mut().poll_time(cx)) {
-                    Some(ended) => ended,
-                    None => continue,
-                }
-            };
-
-            let mut this = self.as_mut().project();
-            let outcome = outcome_of(&ended.result);
-            let settings = &*this.call.retry.layer.settings;
-            if outcome.verdict != Verdict::Refused
-                && !std::mem::replace(&mut this.call.scope.is_retry, true)
-            {
-                settings.budget.deposit();
+                call.ended(Verdict::Success, attempt.sent_at);
+                call.deliver(response);
+                polled
             }
-            let result = if outcome.verdict == Verdict::Success {
-                if let Some(outage) = &settings.outage {
-                    outage.succeeded(ended.sent_at.unwrap_or_else(Instant::now));
-                }
-                Some(ended.result)
-            } else {
-                self.as_mut().failed(ended, outcome)
-            };
-            if let Some(result) = result {
-                this = self.as_mut().project();
-                this.attempt.set(None);
-                (*this.hedge, this.call.later) = (None, None);
-                return Poll::Ready(this.call.deliver(result));
+            _ => {
+                let sent_at = attempt.sent_at;
+                self.poll_further(cx, Some(Ended::of(polled, findings, sent_at)))
             }
         }
+    }
+}
+
+impl<Res> Ended<Res> {
+    fn of(
+        polled: Poll<Result<Res, Error>>,
+        (outcome, report): (Outcome, AttemptReport),
+        sent_at: Option<Instant>,
+    ) -> Poll<Self> {
+        polled.map(|result| Self {
+            result: result.map(|response| (response, outcome)),
+            sent_at,
+            report,
+        })
     }
 }
 
@@ -219,20 +214,30 @@ impl<S, P, R, Req, Res> Call<S, P, R, Req, Res> {
             .get_or_insert_with(|| Box::new(Later { tab: Tab::default(), next: None, last: None }))
     }
 
+    /// Keeps the books that all calls share.
     #[inline]
-    fn deliver<Inner>(&self, result: Judged<Res>) -> Result<Res, Error>
+    fn ended(&mut self, verdict: Verdict, sent_at: Option<Instant>) {
+        let settings = &*self.retry.layer.settings;
+        if verdict != Verdict::Refused && !std::mem::replace(&mut self.scope.is_retry, true) {
+            settings.budget.deposit();
+        }
+        if let Some(outage) = settings.outage.as_ref().filter(|_| verdict == Verdict::Success) {
+            outage.succeeded(sent_at.unwrap_or_else(Instant::now));
+        }
+    }
+
+    #[inline]
+    fn deliver<Inner>(&self, response: &mut Res)
     where
         P: ReadResponse<Inner, Response = Res>,
     {
         let layer = &self.retry.layer;
-        let (mut response, _) = result.map_err(|error| error.with_attempts(self.attempts))?;
         if self.attempts > 1 {
-            layer.protocol.note_attempts(&mut response, self.attempts);
+            layer.protocol.note_attempts(response, self.attempts);
         }
         if let Some(limit) = layer.settings.body_timeout {
-            layer.protocol.limit_silence(&mut response, limit);
+            layer.protocol.limit_silence(response, limit);
         }
-        Ok(response)
     }
 }
 
@@ -242,6 +247,65 @@ where
     S: Service<R::Request, Error: Into<BoxError>>,
     P: ReadRequest<R::Request> + ReadResponse<S::Response>,
 {
+    /// Goes on from a poll of the attempt, if there has been one.
+    #[inline(never)]
+    fn poll_further(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        mut polled: Option<Poll<Ended<P::Response>>>,
+    ) -> Poll<Result<P::Response, Error>> {
+        loop {
+            let mut this = self.as_mut().project();
+            let terms = (&this.call.retry.layer.protocol, this.call.scope);
+            let mut poll = |attempt: Option<Pin<&mut Attempt<_, _>>>| {
+                let (Some(mut attempt), mut findings) =
+                    (attempt, (Outcome::SUCCESS, AttemptReport::default()))
+                else {
+                    return Poll::Pending;
+                };
+                let polled = attempt.as_mut().poll(cx, terms, &mut findings);
+                Ended::of(polled, findings, attempt.sent_at)
+            };
+            let ended = if let Poll::Ready(ended) =
+                polled.take().unwrap_or_else(|| poll(this.attempt.as_mut().as_pin_mut()))
+            {
+                this.attempt.set(None);
+                ended
+            } else if let Poll::Ready(ended) = poll(this.hedge.as_mut().map(Pin::as_mut)) {
+                *this.hedge = None;
+                ended
+            } else {
+                match self.as_mut().poll_time(cx) {
+                    Poll::Ready(Some(ended)) => ended,
+                    Poll::Ready(None) => continue,
+                    Poll::Pending => {
+                        let is_waiting =
+                            self.attempt.as_ref().is_some_and(|it| it.sent_at.is_none());
+                        AttemptScope::report(|outer| outer.waiting |= is_waiting);
+                        return Poll::Pending;
+                    }
+                }
+            };
+
+            let outcome = outcome_of(&ended.result);
+            self.as_mut().project().call.ended(outcome.verdict, ended.sent_at);
+            let result = if outcome.verdict == Verdict::Success {
+                Some(ended.result)
+            } else {
+                self.as_mut().failed(ended, outcome)
+            };
+            if let Some(result) = result {
+                let mut this = self.project();
+                this.attempt.set(None);
+                (*this.hedge, this.call.later) = (None, None);
+                let (mut response, _) =
+                    result.map_err(|error| error.with_attempts(this.call.attempts))?;
+                this.call.deliver(&mut response);
+                return Poll::Ready(Ok(response));
+            }
+        }
+    }
+
     /// Plans the next attempt, or returns the call's result.
     #[cold]
     fn failed(

@@ -58,7 +58,8 @@ pub fn read_budgets(headers: &HeaderMap) -> Reading<'_> {
     for (header, value) in headers {
         let header = header.as_str();
         if let Some((name, field)) = classify(header) {
-            by_size |= header.contains("bysize");
+            by_size |=
+                header.starts_with("x-ratelimitbysize") || header.starts_with("ratelimitbysize");
             if let Some((text, budget)) = values::text(value).zip(reading.entry(name)) {
                 record(budget, field, text);
             }
@@ -67,6 +68,9 @@ pub fn read_budgets(headers: &HeaderMap) -> Reading<'_> {
         } else {
             has_ietf |= matches!(header, "ratelimit" | "ratelimit-policy");
         }
+    }
+    if reading.budgets().is_empty() && !has_ietf {
+        return reading;
     }
     reading.retain(|budget| {
         describe(budget, by_size);
@@ -97,6 +101,16 @@ pub(crate) fn read_embedded(embedded: &HeaderMap, headers: &HeaderMap, reading: 
 
 /// Splits a header's name into a budget's name and a field.
 fn classify(header: &str) -> Option<(&str, Field)> {
+    if let Some(rest) = header.strip_prefix("x-ratelimit-")
+        && let Some(found) = field_first(rest).filter(|_| rest != "reset-after")
+    {
+        return Some(found);
+    }
+    // Most headers are not ours. Each that is has one of these words, or ends in a field.
+    let last_word = header.rsplit('-').next().unwrap_or(header);
+    if !FIELDS.iter().any(|(word, _)| *word == last_word) && !has(header, "limit") {
+        return None;
+    }
     let marked = |text| MARKERS.iter().find_map(|marker| str::strip_prefix(text, marker));
     let bare = header.strip_prefix("x-").unwrap_or(header);
     let after_marker = marked(bare).or_else(|| {
@@ -113,6 +127,13 @@ fn classify(header: &str) -> Option<(&str, Field)> {
     }
 }
 
+/// For texts this short, `str::contains` spends longer getting ready than searching.
+#[inline]
+fn has(text: &str, word: &str) -> bool {
+    text.as_bytes().windows(word.len()).any(|part| part == word.as_bytes())
+}
+
+#[inline]
 fn field_first(text: &str) -> Option<(&str, Field)> {
     FIELDS.iter().find_map(|&(word, field)| match text.strip_prefix(word)? {
         "" => Some((DEFAULT_NAME, field)),
@@ -131,7 +152,7 @@ fn record(budget: &mut Budget<'_>, field: Field, text: &str) {
     match field {
         Field::Limit => {
             budget.limit = budget.limit.or_else(|| values::number(text));
-            if text.contains(';') {
+            if text.as_bytes().contains(&b';') {
                 budget.window = budget.window.or_else(|| ietf::window_of(text, budget.limit?));
             }
         }
@@ -144,7 +165,7 @@ fn record(budget: &mut Budget<'_>, field: Field, text: &str) {
             Some(number) => budget.reset = values::numeric_reset(number),
             None => {
                 // OpenAI's durations and Anthropic's timestamps both say when a bucket is full.
-                let first = text.split(',').next().unwrap_or(text);
+                let first = values::first_item(text);
                 let time = || values::date(text).map(Reset::At);
                 budget.reset = values::duration(first).map(Reset::After).or_else(time);
                 if budget.reset.is_some() {
@@ -178,8 +199,8 @@ fn describe(budget: &mut Budget<'_>, by_size: bool) {
     } else if name.starts_with("priority-") {
         // Once it is spent, calls go on at the ordinary tier.
         budget.unit = None;
-    } else if by_size || name.contains("token") || name.contains("character") {
-        let unit = TOKEN_UNITS.iter().find(|(word, _)| name.contains(word));
+    } else if by_size || has(name, "token") || has(name, "character") {
+        let unit = TOKEN_UNITS.iter().find(|(word, _)| has(name, word));
         budget.unit = Some(unit.map_or(Unit::Tokens, |&(_, unit)| unit));
     } else {
         budget.unit = Some(Unit::Requests);
@@ -214,11 +235,9 @@ fn tidy(reading: &mut Reading<'_>, headers: &HeaderMap) {
     if reading.budgets().iter().any(|budget| matches!(budget.reset, Some(Reset::At(_)))) {
         reading.date = values::response_date(headers);
     }
-    let mut clock = Reading::default();
-    clock.date = reading.date;
+    let date = reading.date;
     reading.retain(|budget| {
-        budget.reset =
-            budget.reset.filter(|&reset| clock.time_until(reset) <= values::LONGEST_WAIT);
+        budget.reset = budget.reset.filter(|&reset| reset.time_from(date) <= values::LONGEST_WAIT);
         budget.window = budget.window.filter(|window| !window.is_zero());
         budget.limit.is_some() || budget.remaining.is_some() || budget.reset.is_some()
     });

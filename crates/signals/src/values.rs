@@ -10,7 +10,7 @@ use tower_leeway_core::Reset;
 pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(400 * 86_400);
 
 pub(crate) fn text(value: &HeaderValue) -> Option<&str> {
-    std::str::from_utf8(value.as_bytes()).ok().map(str::trim)
+    value.to_str().or_else(|_| std::str::from_utf8(value.as_bytes())).ok().map(str::trim_ascii)
 }
 
 /// Every value of a header that is text.
@@ -28,7 +28,14 @@ pub(crate) fn count(number: f64) -> Option<f64> {
 
 /// The first number of a list, without its parameters, as in `20, 20;w=1` or `100;w=21600`.
 pub(crate) fn number(text: &str) -> Option<f64> {
-    count(text.split([',', ';']).next()?.trim().parse().ok()?)
+    match text.parse::<u64>() {
+        Ok(whole) => Some(whole as f64),
+        Err(_) => count(first_item(text).trim_ascii().parse().ok()?),
+    }
+}
+
+pub(crate) fn first_item(list: &str) -> &str {
+    &list[..list.bytes().position(|byte| matches!(byte, b',' | b';')).unwrap_or(list.len())]
 }
 
 pub(crate) fn seconds(number: f64) -> Option<Duration> {

@@ -1,11 +1,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::admit::State;
 use super::lanes::{Capacities, Lanes};
+use super::lock::Mutex;
 use super::{Gate, Line, Shared, WhenFull};
 use crate::time::TimeSource;
 use crate::{Capacity, Clock, KeyBy, Keys, Listener, Listeners, Needs};

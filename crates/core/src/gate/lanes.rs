@@ -33,6 +33,11 @@ impl Capacities {
     }
 
     #[inline]
+    pub(super) fn fits(&mut self, moment: &mut Moment<'_>, key: Key, demand: &Demand) -> bool {
+        moment.key = key;
+        self.0.iter_mut().all(|capacity| matches!(capacity.check(moment, demand), Wait::None))
+    }
+
     pub(super) fn check(&mut self, moment: &mut Moment<'_>, key: Key, demand: &Demand) -> Wait {
         let mut wait = Wait::None;
         self.each(moment, key, |capacity, moment| wait = wait.max(capacity.check(moment, demand)));
@@ -103,8 +108,11 @@ impl Lanes {
 
     #[inline]
     pub(super) fn find(&self, key: Key) -> Option<LaneId> {
-        // With nothing kept per key, all keys share one lane.
-        if self.patterns.is_empty() { Some(0) } else { self.by_key.get(&key).copied() }
+        // With nothing kept per key, all keys share one lane. Most other gates see one key only.
+        if self.patterns.is_empty() || self.lanes.first().is_some_and(|lane| lane.key == key) {
+            return Some(0);
+        }
+        self.by_key.get(&key).copied()
     }
 
     /// Makes a lane for a new key, unless the table is full of keys that cannot be forgotten.

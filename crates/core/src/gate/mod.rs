@@ -3,6 +3,7 @@ mod admit;
 mod builder;
 mod lanes;
 mod line;
+mod lock;
 mod permit;
 mod queue;
 mod timers;
@@ -12,20 +13,18 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio::sync::Semaphore;
 
 pub use self::acquire::Acquire;
-pub(crate) use self::acquire::Entry;
 use self::admit::State;
 pub use self::builder::GateBuilder;
 pub use self::line::{Line, WhenFull};
+use self::lock::Mutex;
 pub use self::permit::Permit;
 use crate::time::TimeSource;
 use crate::{
-    AttemptScope, Call, Capacity, Error, Event, Key, KeyBy, Listeners, Moment, Needs, Refusal,
-    Standing, Time,
+    Call, Capacity, Error, Event, Key, KeyBy, Listeners, Moment, Needs, Refusal, Standing, Time,
 };
 
 /// Capacities behind one lock and one bounded line. It admits a call to all of them or to none.
@@ -68,9 +67,10 @@ pub struct GateState {
 
 /// Work that must wait until the lock is released, because it runs other people's code.
 #[derive(Default)]
-struct Afterwards {
+pub(crate) struct Afterwards {
     wake: SmallVec<[Waker; 2]>,
     arm: Vec<timers::Order>,
+    pub(crate) events: Vec<Event<'static>>,
 }
 
 /// Has a key's waiters looked at again.
@@ -82,7 +82,7 @@ struct Nudge {
 impl Wake for Nudge {
     fn wake(self: Arc<Self>) {
         if let Some(gate) = self.gate.upgrade() {
-            Gate(gate).locked(|state, _, _| state.key_changed(self.key));
+            Gate(gate).locked(|state, _| state.key_changed(self.key));
         }
     }
 }
@@ -102,27 +102,20 @@ impl Gate {
     /// As [`try_acquire`](Self::try_acquire), for a call that has other gates to try: a miss says
     /// whether it could wait, and is not reported as a refusal.
     pub fn offer(&self, call: Call) -> Result<Permit, Standing> {
-        let pass = self.locked(|state, moment, _| {
-            let lane = state.room(moment, &call)?;
-            let pass = state.charge(moment, lane, call.cost);
-            state.hold(&pass);
-            Ok(pass)
+        let pass = self.locked(|state, moment| {
+            state.room(moment, &call).map(|lane| state.admit(moment, lane, call.cost, true))
         })?;
-        Ok(Permit::new(self.clone(), pass))
+        Ok(Permit::new(self.clone(), call.key, pass))
     }
 
     /// What would keep a call from going now, if anything. It takes nothing.
     pub fn obstacle(&self, call: Call) -> Option<Standing> {
-        self.locked(|state, moment, _| state.room(moment, &call).err())
+        self.locked(|state, moment| state.room(moment, &call).err())
     }
 
     /// Waits in line for a permit. The place is taken now, and dropping the future gives it up.
     pub fn acquire(&self, call: impl Into<Call>) -> Acquire {
-        match self.enter(call.into(), AttemptScope::default(), None, true) {
-            Entry::Admitted(permit) => Acquire::ready(Ok(permit)),
-            Entry::Refused(error) => Acquire::ready(Err(error)),
-            Entry::Waiting(acquire) => acquire,
-        }
+        self.enter(&call.into(), None)
     }
 
     /// How many calls wait and run.
@@ -139,7 +132,7 @@ impl Gate {
 
     /// Refuses all who wait and all who come later. Calls in flight go on to their end.
     pub fn close(&self) {
-        self.locked(|state, _, afterwards| state.close(afterwards));
+        self.locked(|state, moment| state.close(moment));
         if let Some(places) = &self.0.places {
             places.close();
         }
@@ -153,7 +146,7 @@ impl Gate {
         share: Share,
         mut change: impl FnMut(&mut C, &mut Moment<'_>),
     ) {
-        self.locked(|state, moment, _| {
+        self.locked(|state, moment| {
             state.update(share, moment, &mut |capacity, moment| {
                 if let Some(capacity) = (capacity as &mut dyn Any).downcast_mut() {
                     change(capacity, moment);
@@ -167,7 +160,7 @@ impl Gate {
     ///
     /// `visit` runs under the gate's lock, so it must not use the gate.
     pub fn inspect<C: Capacity>(&self, key: Key, mut visit: impl FnMut(&mut C, &mut Moment<'_>)) {
-        self.locked(|state, moment, _| {
+        self.locked(|state, moment| {
             state.inspect(key, moment, &mut |capacity, moment| {
                 if let Some(capacity) = (capacity as &mut dyn Any).downcast_mut() {
                     visit(capacity, moment);
@@ -204,30 +197,35 @@ impl Gate {
         refusal.into()
     }
 
+    #[inline]
+    fn locked<T>(&self, change: impl FnOnce(&mut State, &mut Moment<'_>) -> T) -> T {
+        self.locked_at(&mut Moment::new(self), change)
+    }
+
     /// Makes one change to the state, and then serves the line.
     #[inline]
-    fn locked<T>(
+    fn locked_at<T>(
         &self,
-        change: impl FnOnce(&mut State, &mut Moment<'_>, &mut Afterwards) -> T,
+        moment: &mut Moment<'_>,
+        change: impl FnOnce(&mut State, &mut Moment<'_>) -> T,
     ) -> T {
-        let mut moment = Moment::new(self);
-        let mut afterwards = Afterwards::default();
         let mut state = self.0.state.lock();
-        let result = change(&mut state, &mut moment, &mut afterwards);
+        let result = change(&mut state, moment);
         if state.has_line() {
-            state.serve(&mut moment, &mut afterwards);
+            state.serve(moment);
         }
         drop(state);
-        if !(moment.events.is_empty() && afterwards.wake.is_empty() && afterwards.arm.is_empty()) {
-            self.carry_out(moment.events, afterwards);
+        if moment.afterwards.is_some() {
+            self.carry_out(moment);
         }
         result
     }
 
     #[cold]
-    fn carry_out(&self, events: Vec<Event<'static>>, afterwards: Afterwards) {
-        afterwards.wake.into_iter().for_each(Waker::wake);
-        afterwards.arm.into_iter().for_each(|order| order.start(self));
+    fn carry_out(&self, moment: &mut Moment<'_>) {
+        let Afterwards { wake, arm, events } = moment.afterwards.take().unwrap_or_default();
+        wake.into_iter().for_each(Waker::wake);
+        arm.into_iter().for_each(|order| order.start(self));
         events.iter().for_each(|event| self.0.listeners.emit(event));
     }
 }

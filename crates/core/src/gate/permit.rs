@@ -1,6 +1,8 @@
 use super::Gate;
 use super::admit::Pass;
-use crate::{AttemptScope, Ending, Event, Failure, Needs, Outcome, Reading, Usage, Verdict};
+use crate::{
+    AttemptScope, Ending, Event, Failure, Key, Moment, Needs, Outcome, Reading, Usage, Verdict,
+};
 
 /// An admitted call. Dropping it ends the call: its slot is freed and its cost stays spent.
 ///
@@ -18,14 +20,19 @@ struct Held {
 
 impl Permit {
     #[inline]
-    pub(super) fn new(gate: Gate, pass: Pass) -> Self {
+    pub(super) fn new(gate: Gate, key: Key, pass: Pass) -> Self {
         let permit = Self(Some(Held { gate, pass, verdict: None }));
         if let Some(Held { gate, .. }) = &permit.0
             && gate.0.listeners.hear_every_call()
         {
-            gate.0.listeners.emit(&Event::Admitted { key: pass.key, cost: pass.admission.cost });
+            gate.0.listeners.emit(&Event::Admitted { key, cost: pass.admission.cost });
         }
         permit
+    }
+
+    #[inline]
+    pub(crate) fn is_held(&self) -> bool {
+        self.0.is_some()
     }
 
     /// Reports how the call was answered. `reading` is asked for only if the gate learns budgets.
@@ -35,8 +42,7 @@ impl Permit {
         held.verdict = Some(outcome.verdict);
         let needs = held.gate.0.needs;
         if needs.contains(Needs::ANSWERS) || outcome.verdict == Verdict::Throttled {
-            let learns = needs.contains(Needs::READINGS);
-            held.answered(outcome, &if learns { reading() } else { Reading::default() });
+            held.answered(outcome, reading);
         }
     }
 
@@ -53,31 +59,52 @@ impl Permit {
     }
 
     #[inline]
+    pub(crate) fn end_as_answered(&mut self) {
+        self.end(Ending::default());
+    }
+
+    #[inline]
     fn end(&mut self, mut ending: Ending) {
-        let Some(Held { gate, pass, verdict }) = self.0.take() else { return };
-        let timed_out =
-            AttemptScope::is_timing_out().then_some(Verdict::Failed(Failure::MayHaveRun));
-        ending.answer = verdict;
-        ending.verdict = ending.verdict.or(timed_out).or(verdict);
-        gate.locked(|state, moment, _| state.finished(moment, &pass, &ending));
-        if gate.0.listeners.hear_every_call() {
-            let latency = gate.0.clock.now() - pass.admission.at;
-            let Ending { verdict, usage, .. } = ending;
-            gate.0.listeners.emit(&Event::Finished { key: pass.key, verdict, latency, usage });
+        // Taken first, so that a listener's panic cannot end it twice.
+        if let Some(held) = self.0.take() {
+            held.finished(&mut ending);
         }
     }
 }
 
 impl Held {
-    fn answered(&self, outcome: &Outcome, reading: &Reading<'_>) {
-        let (gate, key) = (&self.gate, self.pass.key);
-        gate.locked(|state, moment, _| state.answered(moment, &self.pass, outcome, reading));
+    #[inline(never)]
+    fn answered<'a>(&self, outcome: &Outcome, reading: impl FnOnce() -> Reading<'a>) {
+        let (gate, learns) = (&self.gate, self.gate.0.needs.contains(Needs::READINGS));
+        let reading = if learns { reading() } else { Reading::default() };
+        let key = gate.locked(|state, moment| {
+            state.answered(moment, &self.pass, outcome, &reading);
+            state.key(&self.pass)
+        });
         for budget in reading.budgets() {
             gate.0.listeners.emit(&Event::BudgetRead { key, budget });
         }
         if outcome.verdict == Verdict::Throttled {
-            AttemptScope::report(|report| report.paced |= gate.0.needs.contains(Needs::READINGS));
+            AttemptScope::report(|report| report.paced |= learns);
             gate.0.listeners.emit(&Event::Throttled { key, wait: outcome.wait });
+        }
+    }
+
+    fn finished(&self, ending: &mut Ending) {
+        let Self { gate, pass, verdict } = self;
+        let timed_out =
+            AttemptScope::is_timing_out().then_some(Verdict::Failed(Failure::MayHaveRun));
+        ending.answer = *verdict;
+        ending.verdict = ending.verdict.or(timed_out).or(*verdict);
+        let mut moment = Moment::new(gate);
+        let key = gate.locked_at(&mut moment, |state, moment| {
+            state.finished(moment, pass, ending);
+            state.key(pass)
+        });
+        if gate.0.listeners.hear_every_call() {
+            let (latency, Ending { verdict, usage, .. }) =
+                (moment.now() - pass.admission.at, *ending);
+            gate.0.listeners.emit(&Event::Finished { key, verdict, latency, usage });
         }
     }
 }
@@ -85,8 +112,6 @@ impl Held {
 impl Drop for Permit {
     #[inline]
     fn drop(&mut self) {
-        if self.0.is_some() {
-            self.end(Ending::default());
-        }
+        self.end_as_answered();
     }
 }

@@ -109,7 +109,7 @@ struct Alarm {
 impl Wake for Alarm {
     fn wake(self: Arc<Self>) {
         let Some(gate) = self.gate.upgrade().map(Gate) else { return };
-        gate.locked(|state, _, _| {
+        gate.locked(|state, _| {
             if let Some(timer) = state.timers().find(self.serial) {
                 timer.set_for = None;
             }

@@ -118,7 +118,8 @@ where
         {
             return Poll::Ready(None);
         }
-        let (polled, report) = AttemptScope::default().enter(|| called.as_mut().poll(cx));
+        let entered = AttemptScope::default().enter();
+        let (polled, report) = (called.as_mut().poll(cx), entered.report());
         is_waiting = polled.is_pending() && report.waiting;
         has_waited |= is_waiting;
         if is_waiting && unwanted.as_mut().poll(cx).is_ready() {

@@ -8,7 +8,7 @@ use super::lanes::{Capacities, LaneId, Lanes, graver};
 use super::{GateState, Line, Share};
 use crate::{
     Admission, Call, Capacity, Cost, Demand, Ending, Key, Moment, Outcome, Reading, Reason,
-    Refusal, Standing, Wait,
+    Refusal, Standing,
 };
 
 type Visit<'a> = &'a mut dyn FnMut(&mut dyn Capacity, &mut Moment<'_>);
@@ -27,7 +27,6 @@ pub(super) struct State {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Pass {
     pub(super) lane: LaneId,
-    pub(super) key: Key,
     pub(super) admission: Admission,
 }
 
@@ -49,12 +48,24 @@ impl State {
     /// Whether a newcomer may go now: nobody is ahead of it, and it fits beside the grants.
     #[inline]
     pub(super) fn has_room(&mut self, moment: &mut Moment<'_>, lane: LaneId, call: &Call) -> bool {
-        if !self.has_line() {
-            return self.fits(moment, lane, [call.cost.into(); 2]);
+        if self.has_line() {
+            self.has_room_beside_line(moment, lane, call)
+        } else {
+            self.fits_alone(moment, lane, call.cost)
         }
+    }
+
+    #[inline]
+    fn fits_alone(&mut self, moment: &mut Moment<'_>, lane: LaneId, cost: Cost) -> bool {
+        let demand = cost.into();
+        self.fits(moment, lane, [&demand; 2])
+    }
+
+    #[inline(never)]
+    fn has_room_beside_line(&mut self, moment: &mut Moment<'_>, lane: LaneId, call: &Call) -> bool {
         let [in_lane, global] = self.waiting.granted(lane);
         !self.waiting.has_ahead(lane, call.priority)
-            && self.fits(moment, lane, [in_lane + call.cost, global + call.cost])
+            && self.fits(moment, lane, [&(in_lane + call.cost), &(global + call.cost)])
     }
 
     #[inline]
@@ -62,11 +73,11 @@ impl State {
         &mut self,
         moment: &mut Moment<'_>,
         lane: LaneId,
-        [in_lane, global]: [Demand; 2],
+        [in_lane, global]: [&Demand; 2],
     ) -> bool {
         let lane = &mut self.lanes[lane];
-        lane.capacities.check(moment, lane.key, &in_lane) == Wait::None
-            && self.global.check(moment, Key::NONE, &global) == Wait::None
+        lane.capacities.fits(moment, lane.key, in_lane)
+            && self.global.fits(moment, Key::NONE, global)
     }
 
     #[inline]
@@ -81,19 +92,26 @@ impl State {
         lane.capacities.each(moment, lane.key, visit);
     }
 
-    /// Charges a call. Unless it is then [held](Self::hold), the gate hears no more of it.
+    /// Charges a call. Unless it is to `hold` it, the gate hears no more of it.
     #[inline]
-    pub(super) fn charge(&mut self, moment: &mut Moment<'_>, lane: LaneId, cost: Cost) -> Pass {
+    pub(super) fn admit(
+        &mut self,
+        moment: &mut Moment<'_>,
+        lane: LaneId,
+        cost: Cost,
+        hold: bool,
+    ) -> Pass {
         self.last_serial += 1;
         let admission = Admission { serial: self.last_serial, at: moment.time_if_read(), cost };
         self.each(moment, lane, |capacity, moment| capacity.charge(moment, &admission));
-        Pass { lane, key: self.lanes[lane].key, admission }
+        self.in_flight += usize::from(hold);
+        self.lanes[lane].users += usize::from(hold);
+        Pass { lane, admission }
     }
 
     #[inline]
-    pub(super) fn hold(&mut self, pass: &Pass) {
-        self.in_flight += 1;
-        self.lanes[pass.lane].users += 1;
+    pub(super) fn key(&self, pass: &Pass) -> Key {
+        self.lanes[pass.lane].key
     }
 
     /// The lane in which a call has room now, or else what is in its way.

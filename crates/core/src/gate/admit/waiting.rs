@@ -12,10 +12,10 @@ use slab::Slab;
 use tokio::runtime::{Handle, Id};
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::super::WhenFull;
 use super::super::lanes::LaneId;
 use super::super::queue::{Place, Queue, Ticket, WaiterId};
 use super::super::timers::Timers;
-use super::super::{Afterwards, WhenFull};
 use super::{Pass, State};
 use crate::{Call, Demand, Key, Moment, Priority, Reason, Refusal, Standing, Time, Wait};
 
@@ -195,7 +195,6 @@ impl State {
     pub(in crate::gate) fn join(
         &mut self,
         moment: &mut Moment<'_>,
-        afterwards: &mut Afterwards,
         lane: LaneId,
         call: &Call,
         reserve: impl FnOnce() -> Option<OwnedSemaphorePermit>,
@@ -222,7 +221,7 @@ impl State {
             _ if too_late => false,
             _ if is_brief => true,
             WhenFull::Wait => reserved.is_some(),
-            _ => self.waiting.len < self.line.places || self.evict_below(call.priority, afterwards),
+            _ => self.waiting.len < self.line.places || self.evict_below(call.priority, moment),
         };
         if !has_place {
             let reason = if too_late { Reason::Deadline } else { Reason::LineFull };
@@ -257,11 +256,11 @@ impl State {
         Ok((id, reserved))
     }
 
-    fn evict_below(&mut self, priority: Priority, afterwards: &mut Afterwards) -> bool {
+    fn evict_below(&mut self, priority: Priority, moment: &mut Moment<'_>) -> bool {
         let last =
             self.waiting.evictable.last().filter(|ticket| ticket.priority > priority).copied();
         if let Some(ticket) = last {
-            self.refuse(ticket.waiter, Refusal::new(Reason::Evicted), afterwards);
+            self.refuse(ticket.waiter, Refusal::new(Reason::Evicted), moment);
         }
         last.is_some()
     }
@@ -286,9 +285,9 @@ impl State {
         self.lanes[waiter.place.lane].users -= 1;
     }
 
-    fn refuse(&mut self, id: WaiterId, refusal: Refusal, afterwards: &mut Afterwards) {
+    fn refuse(&mut self, id: WaiterId, refusal: Refusal, moment: &mut Moment<'_>) {
         self.vacate(id, Some(refusal));
-        afterwards.wake.extend(self.waiting.waiters[id].waker.take());
+        moment.afterwards().wake.extend(self.waiting.waiters[id].waker.take());
     }
 
     /// Removes a waiter whose future was dropped. The caller drops the waker, outside the lock.
@@ -299,12 +298,12 @@ impl State {
         self.waiting.waiters.remove(id).waker
     }
 
-    pub(in crate::gate) fn close(&mut self, afterwards: &mut Afterwards) {
+    pub(in crate::gate) fn close(&mut self, moment: &mut Moment<'_>) {
         self.closed = true;
         let waiters = self.waiting.waiters.iter();
         let in_line = waiters.filter(|(_, waiter)| !matches!(waiter.status, Status::Refused(_)));
         for id in in_line.map(|(id, _)| id).collect::<Vec<_>>() {
-            self.refuse(id, Refusal::new(Reason::Closed), afterwards);
+            self.refuse(id, Refusal::new(Reason::Closed), moment);
         }
     }
 
@@ -328,10 +327,9 @@ impl State {
                 return Some(Claim::Refused(Refusal::new(Reason::Deadline)));
             }
             // A pause or an open breaker may have come since the grant.
-            Status::Granted { .. } if self.fits(moment, place.lane, [place.cost.into(); 2]) => {
+            Status::Granted { .. } if self.fits_alone(moment, place.lane, place.cost) => {
                 moment.waiting_since = Some(since);
-                let pass = self.charge(moment, place.lane, place.cost);
-                self.hold(&pass);
+                let pass = self.admit(moment, place.lane, place.cost, true);
                 self.vacate(id, None);
                 *waker = self.waiting.waiters.remove(id).waker;
                 return Some(Claim::Admitted { pass, waited: now - since });
@@ -352,33 +350,28 @@ impl State {
 
     /// Grants room to all who can have it, refuses those who never will, and sets the timer.
     #[cold]
-    pub(in crate::gate) fn serve(&mut self, moment: &mut Moment<'_>, afterwards: &mut Afterwards) {
+    pub(in crate::gate) fn serve(&mut self, moment: &mut Moment<'_>) {
         let now = moment.now();
         self.waiting.queue.unpark_due(now);
         self.waiting.lend_on(now);
-        self.refuse_due_before(now + Duration::from_nanos(1), None, afterwards);
+        self.refuse_due_before(now + Duration::from_nanos(1), None, moment);
         let mut global_wait = Wait::None;
         while global_wait == Wait::None
             && let Some(ticket) = self.waiting.queue.first()
         {
-            global_wait = self.serve_first(moment, afterwards, ticket.waiter);
+            global_wait = self.serve_first(moment, ticket.waiter);
         }
 
         let waiting = &mut self.waiting;
         let deadline = waiting.deadlines.first().map(|&(time, _)| time);
         let times = [global_wait.time(), waiting.queue.next_due(), waiting.lend_on(now), deadline];
         if let Some(time) = times.into_iter().flatten().min() {
-            waiting.timers.set(time, now, &mut afterwards.arm);
+            waiting.timers.set(time, now, &mut moment.afterwards().arm);
         }
     }
 
     /// Deals with the first waiter. Returns a wait if the global capacities hold it, and so all.
-    fn serve_first(
-        &mut self,
-        moment: &mut Moment<'_>,
-        afterwards: &mut Afterwards,
-        id: WaiterId,
-    ) -> Wait {
+    fn serve_first(&mut self, moment: &mut Moment<'_>, id: WaiterId) -> Wait {
         let Waiter { place: Place { lane, cost, .. }, deadline, is_brief, .. } =
             self.waiting.waiters[id];
         let [in_lane, global] = self.waiting.granted(lane);
@@ -388,7 +381,7 @@ impl State {
         let now = moment.now();
         if (lane_wait, global_wait) == (Wait::None, Wait::None) {
             self.waiting.set_status(id, Status::Granted { lapses: now + GRACE });
-            afterwards.wake.extend(self.waiting.waiters[id].waker.take());
+            moment.afterwards().wake.extend(self.waiting.waiters[id].waker.take());
             return Wait::None;
         }
 
@@ -397,21 +390,17 @@ impl State {
                 || (is_brief && standing.refusal().reason != Reason::Asking)
         };
         if let Some(standing) = self.standing(moment, lane, cost).filter(is_final) {
-            self.refuse(id, standing.refusal(), afterwards);
+            self.refuse(id, standing.refusal(), moment);
             return Wait::None;
         }
         if !self.waiting.deadlines.is_empty() {
             let earliest = self.earliest(moment, lane, [cost.into(); 2]);
             if deadline.is_some_and(|deadline| deadline < earliest) {
-                self.refuse(
-                    id,
-                    Refusal::new(Reason::Deadline).with_wait(earliest - now),
-                    afterwards,
-                );
+                self.refuse(id, Refusal::new(Reason::Deadline).with_wait(earliest - now), moment);
                 return Wait::None;
             }
             if self.waiting.queue.has_one_lane() && self.waiting.granted.calls() == 0 {
-                self.refuse_due_before(earliest, Some(earliest - now), afterwards);
+                self.refuse_due_before(earliest, Some(earliest - now), moment);
             }
         }
         if lane_wait == Wait::None {
@@ -421,14 +410,9 @@ impl State {
         Wait::None
     }
 
-    fn refuse_due_before(
-        &mut self,
-        time: Time,
-        wait: Option<Duration>,
-        afterwards: &mut Afterwards,
-    ) {
+    fn refuse_due_before(&mut self, time: Time, wait: Option<Duration>, moment: &mut Moment<'_>) {
         while let Some(&(_, id)) = self.waiting.deadlines.first().filter(|(due, _)| *due < time) {
-            self.refuse(id, Refusal::new(Reason::Deadline).with_wait(wait), afterwards);
+            self.refuse(id, Refusal::new(Reason::Deadline).with_wait(wait), moment);
         }
     }
 }
