@@ -5,6 +5,7 @@ pub mod channels;
 #[cfg(doctest)]
 mod manual;
 pub mod redis;
+pub mod semaphore;
 pub mod upstream;
 
 use std::net::SocketAddr;

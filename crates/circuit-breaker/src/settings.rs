@@ -4,7 +4,7 @@ use std::time::Duration;
 ///
 /// The default opens after 5 failures in a row, for 60 s. It then allows 3 probes at a time, and
 /// closes when 2 have succeeded. Counts below one are read as one.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Breaker {
     pub(crate) failures: Trip,
     pub(crate) slow_calls: Option<(Duration, Rate)>,
@@ -14,13 +14,13 @@ pub struct Breaker {
     pub(crate) successes_to_close: u32,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Trip {
     InARow(u32),
     Rate(Rate),
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Rate {
     pub(crate) share: f64,
     pub(crate) window: Duration,

@@ -16,9 +16,22 @@ use clap::{CommandFactory, Parser};
 use tokio::runtime::Builder;
 use tracing_subscriber::EnvFilter;
 
+const AFTER_HELP: &str = "\
+Examples:
+  leeway batch requests.jsonl --url https://api.openai.com --output answers.jsonl
+  leeway serve --upstream https://api.openai.com
+  source <(leeway completions bash)
+
+Exit codes:
+  0    done
+  1    some lines failed (batch), or an id was not found (jobs)
+  2    bad arguments or files, or a store that cannot be used
+  3    a batch stopped early
+  130  interrupted";
+
 /// Calls rate-limited APIs at their full quota, with no limits configured.
 #[derive(Parser)]
-#[command(name = "leeway", version)]
+#[command(name = "leeway", version, after_help = AFTER_HELP)]
 enum Command {
     /// Sends a file of calls in OpenAI's Batch format, and saves the answers
     Batch(Box<batch::Arguments>),

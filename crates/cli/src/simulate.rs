@@ -14,6 +14,7 @@ use tower_leeway_sim::{Counts, Limit, Report, Scenario, Style};
 use crate::text::{self, brief, say};
 
 #[derive(Args)]
+#[command(after_help = "Example:\n  leeway simulate --rpm 600 --tpm 200000 --outage 10s..40s")]
 pub struct Arguments {
     /// The address to serve on; port 0 picks a free one
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8001", value_parser = text::address)]

@@ -16,7 +16,7 @@ const OVERLOAD_SHARE: f64 = 0.1;
 const STRAGGLER: f64 = 16.0;
 
 /// The bounds of a concurrency limit that follows the upstream. The default is 1 to 1,000.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Adaptive {
     least: usize,
     most: usize,

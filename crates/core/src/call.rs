@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::Key;
+use crate::{Key, ParseChoiceError, parse_choice};
 
 /// What a limit counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -213,15 +213,12 @@ pub enum Priority {
 
 /// Reads `high`, `normal` or `low`, or 1, 2 or 3.
 impl std::str::FromStr for Priority {
-    type Err = &'static str;
+    type Err = ParseChoiceError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match &*text.to_ascii_lowercase() {
-            "high" | "1" => Ok(Self::High),
-            "normal" | "2" => Ok(Self::Normal),
-            "low" | "3" => Ok(Self::Low),
-            _ => Err("expected one of `high`, `normal`, `low`"),
-        }
+        let choices = [("high", Self::High), ("normal", Self::Normal), ("low", Self::Low)];
+        let by_number = text.parse::<usize>().ok().and_then(|it| choices.get(it.checked_sub(1)?));
+        parse_choice(by_number.map_or(text, |(name, _)| name), &choices)
     }
 }
 
@@ -269,7 +266,7 @@ pub enum Repeat {
 }
 
 /// What a gate needs to know about a call. A [`Cost`] converts into one.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Call {
     pub(crate) cost: Cost,
     pub(crate) key: Key,
@@ -327,9 +324,7 @@ impl Call {
     pub fn deadline(self, deadline: impl Into<Option<Deadline>>) -> Self {
         Self { deadline: Deadline::earlier(self.deadline, deadline.into()), ..self }
     }
-}
 
-impl Call {
     #[inline]
     pub(crate) fn is_overdue(&self) -> bool {
         self.deadline.is_some_and(|deadline| deadline.remaining().is_zero())

@@ -85,7 +85,7 @@ impl Listeners {
 
     /// Whether anyone wants the events that every call makes. If not, skip building them.
     #[inline]
-    pub fn hear_every_call(&self) -> bool {
+    pub(crate) fn hear_every_call(&self) -> bool {
         !self.0.is_empty() || Level::TRACE <= LevelFilter::current()
     }
 

@@ -91,7 +91,7 @@ impl BitOr for KeyBy {
 /// When the table is full, a key whose limits are back at rest makes room. If none is found, the
 /// new key is refused with [`Reason::TooManyKeys`](crate::Reason::TooManyKeys): forgetting a
 /// spent key would give it a fresh allowance.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Keys {
     pub(crate) by: KeyBy,
     pub(crate) max: usize,

@@ -11,6 +11,7 @@
 mod budget;
 mod call;
 mod capacity;
+mod choice;
 mod custom;
 mod error;
 mod event;
@@ -26,6 +27,7 @@ mod time;
 pub use budget::{Budget, Reading, Refill, Reset};
 pub use call::{Call, Cost, Deadline, Demand, Priority, Repeat, Unit, Usage};
 pub use capacity::{Admission, Capacity, Ending, Moment, Needs, Standing, Wait};
+pub use choice::{ParseChoiceError, parse_choice};
 pub use custom::Custom;
 pub use error::{BoxError, Error, Reason, Refusal, Timeout};
 pub use event::{BreakerState, Event, Listener, Listeners};

@@ -36,6 +36,11 @@ impl<S, P> Gated<S, P> {
         &self.inner
     }
 
+    /// The inner service, to change.
+    pub fn get_mut(&mut self) -> &mut S {
+        &mut self.inner
+    }
+
     /// Unwraps the inner service.
     pub fn into_inner(self) -> S {
         self.inner

@@ -137,6 +137,23 @@ pub struct Llm<S> {
     layer: LlmLayer,
 }
 
+impl<S> Llm<S> {
+    /// The inner service.
+    pub fn get_ref(&self) -> &S {
+        &self.inner
+    }
+
+    /// The inner service, to change.
+    pub fn get_mut(&mut self) -> &mut S {
+        &mut self.inner
+    }
+
+    /// Unwraps the inner service.
+    pub fn into_inner(self) -> S {
+        self.inner
+    }
+}
+
 impl<S, ReqBody, ResBody> Service<Request<ReqBody>> for Llm<S>
 where
     S: Service<Request<ReqBody>, Response = Response<ResBody>>,

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, oneshot};
 use tower_leeway_concurrency::ConcurrencyLayer;
-use tower_leeway_core::{Gate, Key, KeyBy, Keys};
+use tower_leeway_core::{Gate, Key, KeyBy, Keys, ParseChoiceError, parse_choice};
 use tower_leeway_header_budget::{HeaderBudgetLayer, Learner};
 use tower_leeway_rate_limit::{Quota, RateLimitLayer};
 use tower_leeway_retry::RetryBudget;
@@ -33,15 +33,13 @@ pub enum WhenAway {
 }
 
 impl FromStr for WhenAway {
-    type Err = &'static str;
+    type Err = ParseChoiceError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match &*text.to_ascii_lowercase() {
-            "share" => Ok(Self::Share),
-            "refuse" => Ok(Self::Refuse),
-            "allow" => Ok(Self::Allow),
-            _ => Err("expected one of `share`, `refuse`, `allow`"),
-        }
+        parse_choice(
+            text,
+            &[("share", Self::Share), ("refuse", Self::Refuse), ("allow", Self::Allow)],
+        )
     }
 }
 

@@ -8,18 +8,17 @@ use std::time::Duration;
 use pin_project_lite::pin_project;
 use tokio::time::{Instant, Sleep, sleep_until};
 use tower_leeway_core::{
-    AttemptReport, AttemptScope, BoxError, Deadline, Error, Event, Exchange, Outcome, ReadRequest,
+    AttemptReport, AttemptScope, BoxError, Deadline, Error, Event, Outcome, ReadRequest,
     ReadResponse, Reason, Refusal, Repeat, Timeout, Verdict,
 };
 use tower_service::Service;
 
+use crate::attempt::{Attempt, Ended, Judged, after};
 use crate::policy::{Circumstances, Tab};
 use crate::{Attempted, Replay, Retry};
 
 /// How often a call that waits for the retry budget asks it again.
 const BUDGET_POLL: Duration = Duration::from_secs(1);
-
-type Judged<Res> = Result<(Res, Outcome), Error>;
 
 pin_project! {
     /// The future of [`Retry`].
@@ -39,16 +38,6 @@ pin_project! {
     }
 }
 
-pin_project! {
-    struct Attempt<F, J> {
-        #[pin]
-        exchange: Exchange<F, J>,
-        // `None` while it waits in a line, or until it is first found pending.
-        sent_at: Option<Instant>,
-        hedged: bool,
-    }
-}
-
 struct Call<S, P, R, Req, Res> {
     retry: Retry<S, P, R>,
     spare: Option<Req>,
@@ -64,17 +53,6 @@ struct Later<Res> {
     next: Option<(Instant, bool)>,
     /// The last real result, if it holds nothing but memory.
     last: Option<Judged<Res>>,
-}
-
-/// An attempt's result, and how it came about.
-struct Ended<Res> {
-    result: Judged<Res>,
-    sent_at: Option<Instant>,
-    report: AttemptReport,
-}
-
-fn after(start: Instant, duration: Duration) -> Instant {
-    start.checked_add(duration).unwrap_or_else(|| Deadline::after(Duration::MAX).0)
 }
 
 fn random_key() -> String {
@@ -119,47 +97,6 @@ where
     }
 }
 
-impl<F, J> Attempt<F, J> {
-    #[inline]
-    fn send<Req>(
-        service: &mut impl Service<Req, Future = F>,
-        request: Req,
-        scope: AttemptScope,
-    ) -> Self {
-        let _entered = scope.enter();
-        Self { exchange: Exchange::new(service.call(request)), sent_at: None, hedged: false }
-    }
-
-    /// Sets `outcome` as [`Exchange::poll`] does, and `report` to what the gates said.
-    #[inline]
-    fn poll<P, Res, E>(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        (protocol, scope): (&P, AttemptScope),
-        (outcome, report): &mut (Outcome, AttemptReport),
-    ) -> Poll<Result<P::Response, Error>>
-    where
-        F: Future<Output = Result<Res, E>>,
-        E: Into<BoxError>,
-        P: ReadResponse<Res, Judging = J>,
-        J: Future<Output = (P::Response, Outcome)> + Unpin,
-    {
-        let (this, entered) = (self.project(), scope.enter());
-        let polled = this.exchange.poll(cx, protocol, outcome);
-        *report = entered.report();
-        if polled.is_pending() {
-            *this.sent_at =
-                if report.waiting { None } else { this.sent_at.or_else(|| Some(Instant::now())) };
-        }
-        polled
-    }
-
-    /// When it will have been in flight for `duration` with no answer.
-    fn unanswered_at(&self, duration: Option<Duration>) -> Option<Instant> {
-        Some(after(self.sent_at.filter(|_| !self.exchange.is_answered())?, duration?))
-    }
-}
-
 impl<S, P, R, Req> Future for ResponseFuture<S, P, R, Req>
 where
     R: Replay<Req>,
@@ -191,20 +128,6 @@ where
                 self.poll_further(cx, Some(Ended::of(polled, findings, sent_at)))
             }
         }
-    }
-}
-
-impl<Res> Ended<Res> {
-    fn of(
-        polled: Poll<Result<Res, Error>>,
-        (outcome, report): (Outcome, AttemptReport),
-        sent_at: Option<Instant>,
-    ) -> Poll<Self> {
-        polled.map(|result| Self {
-            result: result.map(|response| (response, outcome)),
-            sent_at,
-            report,
-        })
     }
 }
 
@@ -375,9 +298,8 @@ where
         let attempt = attempt.as_deref();
         let deadline = this.call.scope.deadline.map(|deadline| deadline.0);
         let timeouts = [attempt, hedge].map(|it| it?.unanswered_at(settings.attempt_timeout));
-        let hedge_at = attempt
-            .filter(|it| !it.hedged && hedge.is_none())
-            .and_then(|it| it.unanswered_at(settings.hedge_after));
+        let hedge_at =
+            attempt.filter(|_| hedge.is_none()).and_then(|it| it.hedge_at(settings.hedge_after));
         let next = this.call.later.as_ref().and_then(|later| later.next).map(|(time, _)| time);
         let sent_at = [attempt, hedge].map(|it| it?.sent_at);
 
@@ -438,7 +360,7 @@ where
     fn plan_hedge(self: Pin<&mut Self>, now: Instant) {
         let this = self.project();
         if let Some(attempt) = this.attempt.as_pin_mut() {
-            *attempt.project().hedged = true;
+            attempt.mark_hedged();
         }
         let call = this.call;
         call.later();

@@ -179,6 +179,11 @@ impl<S, P, R> Retry<S, P, R> {
         &self.inner
     }
 
+    /// The inner service, to change.
+    pub fn get_mut(&mut self) -> &mut S {
+        &mut self.inner
+    }
+
     /// Unwraps the inner service.
     pub fn into_inner(self) -> S {
         self.inner

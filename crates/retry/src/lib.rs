@@ -40,6 +40,7 @@
 //! timeout does not run while it waits in the line of a layer beneath, unless a `Buffer` or a
 //! spawned task lies between them.
 
+mod attempt;
 mod backoff;
 mod budget;
 mod connect;

@@ -12,9 +12,10 @@ use tower_leeway_llm::LlmLayer;
 use tower_leeway_retry::{Decision, RetryLayer};
 
 use crate::channel::Live;
+use crate::plan::AUTO;
 use crate::route::Route;
 use crate::router::{Rules, Table};
-use crate::{AUTO, Caps, Channel, Local, ModelSpec, Prompt, Router, Store, Tier, Wallet};
+use crate::{Caps, Channel, Local, ModelSpec, Prompt, Router, Store, Tier, Wallet};
 
 const LLM_TIMEOUT: Duration = Duration::from_secs(600);
 

@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use http::header::{AUTHORIZATION, HOST};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri};
+use tower_leeway_core::{ParseChoiceError, parse_choice};
 use tower_leeway_http::strip_credentials;
 
 const ANTHROPIC: &str = "ANTHROPIC_API_KEY";
@@ -48,16 +49,16 @@ pub enum Auth {
 }
 
 impl FromStr for Auth {
-    type Err = &'static str;
+    type Err = ParseChoiceError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match &*text.to_ascii_lowercase() {
-            "bearer" => Ok(Self::Bearer),
-            "x-api-key" => Ok(Self::XApiKey),
-            "api-key" => Ok(Self::ApiKey),
-            "x-goog-api-key" => Ok(Self::XGoogApiKey),
-            _ => Err("expected one of `bearer`, `x-api-key`, `api-key`, `x-goog-api-key`"),
-        }
+        let choices = [
+            ("bearer", Self::Bearer),
+            ("x-api-key", Self::XApiKey),
+            ("api-key", Self::ApiKey),
+            ("x-goog-api-key", Self::XGoogApiKey),
+        ];
+        parse_choice(text, &choices)
     }
 }
 

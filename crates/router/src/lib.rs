@@ -51,7 +51,7 @@ pub use channel::{Channel, ChannelState};
 pub use endpoint::{Auth, Endpoint, EndpointError};
 pub use fallback::{DEGRADED_HEADER, Degradable, Fallback, FallbackLayer};
 pub use model::{ModelSpec, Prompt, Tier};
-pub use plan::{AUTO, Quote};
+pub use plan::Quote;
 pub use router::{Body, Router};
 pub use settings::{Settings, SettingsError, TenantSettings};
 pub use store::{Funding, Local, Store, Treasury};

@@ -1,6 +1,7 @@
 use std::str::FromStr;
 use std::sync::Arc;
 
+use tower_leeway_core::{ParseChoiceError, parse_choice};
 use tower_leeway_llm::Price;
 
 /// How able a model is. As a request extension, it is the least that `auto` may choose.
@@ -15,15 +16,13 @@ pub enum Tier {
 }
 
 impl FromStr for Tier {
-    type Err = &'static str;
+    type Err = ParseChoiceError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match &*text.to_ascii_lowercase() {
-            "fast" => Ok(Self::Fast),
-            "balanced" => Ok(Self::Balanced),
-            "premium" => Ok(Self::Premium),
-            _ => Err("expected one of `fast`, `balanced`, `premium`"),
-        }
+        parse_choice(
+            text,
+            &[("fast", Self::Fast), ("balanced", Self::Balanced), ("premium", Self::Premium)],
+        )
     }
 }
 

@@ -17,7 +17,7 @@ use crate::router::Table;
 use crate::{Bill, ModelSpec, Prompt, Routed, Tier, Wallet};
 
 /// The model name that leaves the choice to the router, once some model has a tier.
-pub const AUTO: &str = "auto";
+pub(crate) const AUTO: &str = "auto";
 
 const FREE_PATHS: [&str; 4] = ["/count_tokens", ":countTokens", "/input_tokens", "/moderations"];
 const NO_MODEL: usize = 0;

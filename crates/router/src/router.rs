@@ -110,7 +110,7 @@ impl<S> Router<S> {
         let served = table.routes.iter().filter(|route| !route.targets.is_empty());
         let mut models: Vec<_> =
             served.filter_map(|route| Some(route.spec.as_ref()?.name.clone())).collect();
-        models.extend(table.tiered().next().map(|_| crate::AUTO.into()));
+        models.extend(table.tiered().next().map(|_| crate::plan::AUTO.into()));
         models.sort();
         models
     }

@@ -1,5 +1,6 @@
 //! Bursts against providers whose limits the preset is not told.
 
+mod baseline;
 mod channels;
 mod paused;
 mod semaphore;

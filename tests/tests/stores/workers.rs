@@ -131,6 +131,7 @@ async fn jobs_follow_the_retry_table(url: &str) {
 async fn a_dead_workers_job_is_taken_over_and_a_live_ones_is_not(url: &str) {
     let (queue, upstream) =
         (open(url, |_| {}).await, Upstream::replying([upstream::status(200).after(secs(3.0))]));
+    #[expect(clippy::async_yields_async, reason = "the pool runs on")]
     let start = async |id, jobs| {
         enqueue(&queue, [job(id)]).await;
         let calls = upstream.calls();

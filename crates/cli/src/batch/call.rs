@@ -5,7 +5,7 @@ use std::error::Error as StdError;
 use std::time::Duration;
 
 use http::header::CONTENT_TYPE;
-use http_body_util::{BodyExt, Limited};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde_json::Value;
 use tower::ServiceExt;
 use tower_leeway::llm::Receipt;
@@ -135,6 +135,9 @@ async fn read(
     };
     let body = match Limited::new(body, LARGEST_ANSWER).collect().await {
         Ok(body) => body.to_bytes(),
+        Err(error) if error.is::<LengthLimitError>() => {
+            return broken(&std::io::Error::other("it is larger than the limit of 256 MiB"));
+        }
         Err(error) => return broken(&*error),
     };
 

@@ -13,6 +13,7 @@ use crate::{settings, text};
 
 #[derive(Args)]
 #[command(group = clap::ArgGroup::new("settings").required(true))]
+#[command(after_help = "Example:\n  leeway check leeway.toml")]
 pub struct CheckArguments {
     /// The settings file
     #[arg(group = "settings")]

@@ -2,7 +2,10 @@
 
 mod batch;
 mod channels;
+mod help;
 mod inspect;
+#[cfg(target_os = "linux")]
+mod limits;
 mod resume;
 mod rig;
 mod serve;

@@ -14,7 +14,11 @@ use tokio::process::{Child, Command};
 use tokio::sync::watch;
 
 pub fn leeway() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_leeway"));
+    piped(env!("CARGO_BIN_EXE_leeway"))
+}
+
+pub fn piped(program: &str) -> Command {
+    let mut command = Command::new(program);
     command.env_clear().kill_on_drop(true).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }

@@ -3,7 +3,7 @@ use std::time::Duration;
 /// How many calls may wait at a gate, for how long, and what happens to the rest.
 ///
 /// The default has 100,000 places, no longest wait, and refuses when full.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Line {
     pub(super) places: usize,
     pub(super) when_full: WhenFull,

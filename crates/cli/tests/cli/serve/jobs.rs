@@ -222,7 +222,7 @@ async fn survives_kills(store: &str, mut redis: Option<Redis>) {
     println!("jobs | {store}: {kills} kills, {repeats} jobs ran again");
     assert!(runs.len() == JOBS && kills >= 5 && repeats <= kills * WORKERS);
     let is_right = async |id: usize| {
-        body(gateway.get(&format!("/status/{id}"))).await["response"]["echo"] == id.to_string()
+        body(gateway.get(&format!("/status/{id}"))).await["response"]["echo"] == *id.to_string()
     };
     assert!(stream::iter(0..JOBS).map(is_right).buffer_unordered(100).all(async |it| it).await);
 }

@@ -7,14 +7,6 @@ use tower_leeway_sim::{Scenario, chat_body};
 
 use super::{Gateway, simulate, status};
 
-fn resident_megabytes(gateway: &Gateway) -> f64 {
-    let figures =
-        std::fs::read_to_string(format!("/proc/{}/status", gateway.process.id().unwrap()));
-    let figures = figures.unwrap();
-    let mut words = figures.split_once("VmRSS:").unwrap().1.split_whitespace();
-    words.next().unwrap().parse::<f64>().unwrap() / 1e3
-}
-
 #[tokio::test]
 async fn at_ten_times_its_capacity_it_uses_the_quota_and_serves_high_priority_first() {
     let (url, provider) = simulate(Scenario::openai(3_000, 10_000_000).starting_with(0.02)).await;
@@ -27,7 +19,7 @@ async fn at_ten_times_its_capacity_it_uses_the_quota_and_serves_high_priority_fi
         let call = gateway.post("/v1/chat/completions").header("x-leeway-priority", priority);
         let (call, started) = (call.body(chat_body(200, 100)), Instant::now());
         calls.spawn(async move { (priority, status(call).await, started.elapsed()) });
-        memory.extend((number % 10_000 == 0).then(|| resident_megabytes(&gateway)));
+        memory.extend((number % 10_000 == 0).then(|| gateway.resident_megabytes()));
     }
     let (calls, report) = (calls.join_all().await, provider.report());
 

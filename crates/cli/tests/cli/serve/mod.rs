@@ -11,6 +11,8 @@ mod proxy;
 mod refusals;
 #[cfg(unix)]
 mod signals;
+#[cfg(target_os = "linux")]
+mod soak;
 
 use std::net::SocketAddr;
 
@@ -73,7 +75,11 @@ impl Gateway {
     }
 
     pub async fn start_in(folder: Folder, arguments: &[&str]) -> Self {
-        let mut process = serve(arguments).current_dir(folder.path("")).spawn().unwrap();
+        Self::spawn(serve(arguments), folder).await
+    }
+
+    pub async fn spawn(mut command: Command, folder: Folder) -> Self {
+        let mut process = command.current_dir(folder.path("")).spawn().unwrap();
         let mut lines = BufReader::new(process.stdout.take().unwrap()).lines();
         let Some(line) = lines.next_line().await.unwrap() else {
             panic!("{}", crate::rig::Ended::of(process).await.stderr);
@@ -103,6 +109,14 @@ impl Gateway {
         // A refusal can be followed by a reset.
         let _ = stream.read_to_end(&mut text).await;
         String::from_utf8(text).unwrap()
+    }
+
+    #[cfg(target_os = "linux")]
+    pub fn resident_megabytes(&self) -> f64 {
+        let path = format!("/proc/{}/status", self.process.id().unwrap());
+        let figures = std::fs::read_to_string(path).unwrap();
+        let mut words = figures.split_once("VmRSS:").unwrap().1.split_whitespace();
+        words.next().unwrap().parse::<f64>().unwrap() / 1e3
     }
 
     pub async fn first_logged(&self) -> Value {
