@@ -1,4 +1,4 @@
-//! Reads requests' bodies, within limits on each and on all together.
+//! Takes requests in, within limits on each head and body and on all bodies together.
 
 use std::pin::pin;
 use std::sync::atomic::AtomicUsize;
@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::StatusCode;
+use http::{Request, StatusCode};
 use http_body::Body;
 use http_body_util::BodyExt;
 use tokio::time::{Instant, timeout_at};
@@ -16,6 +16,18 @@ use crate::problem::Problem;
 /// A sender has this long, and a second more for each `SLOWEST` bytes that it has sent.
 const PATIENCE: Duration = Duration::from_secs(20);
 const SLOWEST: usize = 64 << 10;
+pub(crate) const LARGEST_HEAD: usize = 64 << 10;
+
+/// hyper applies the limit only to a head that is still incomplete after a read.
+pub(crate) fn check_head<B>(request: &Request<B>) -> Result<(), Problem> {
+    let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
+    let fields = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
+    if target + fields.sum::<usize>() <= LARGEST_HEAD {
+        return Ok(());
+    }
+    let message = format!("the head is larger than the limit of {LARGEST_HEAD} bytes");
+    Err(Problem::new(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "too_large", message))
+}
 
 pub(crate) struct Intake {
     max_body: usize,
@@ -55,6 +67,7 @@ impl Intake {
         body: impl Body<Data = Bytes>,
     ) -> Result<(Bytes, Held<'_>), Problem> {
         self.check_size(body.size_hint().lower())?;
+        let most = body.size_hint().upper().unwrap_or(u64::MAX).min(self.max_body as u64) as usize;
         let (mut body, mut held, started) =
             (pin!(body), Held { intake: self, bytes: 0 }, Instant::now());
         let mut whole = Vec::new();
@@ -76,6 +89,11 @@ impl Intake {
                 ));
             }
             self.check_size(held.bytes as u64)?;
+            if held.bytes > whole.capacity() {
+                // Plain doubling could take twice what the limits allow.
+                let capacity = (2 * held.bytes).min(most).max(held.bytes);
+                whole.reserve_exact(capacity - whole.len());
+            }
             // A copy, because a frame would keep the connection's whole buffer alive.
             whole.extend_from_slice(&data);
         }

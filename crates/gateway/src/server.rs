@@ -18,11 +18,12 @@ use tower::ServiceExt;
 
 use crate::connection::{Activity, Turn};
 use crate::gateway::Shared;
+use crate::intake::{LARGEST_HEAD, check_head};
+use crate::problem::Shape;
 use crate::{Gateway, pages, proxy};
 
 /// A connection that keeps us waiting is closed after between one and two of these.
 const PATIENCE: Duration = Duration::from_secs(20);
-const LARGEST_HEAD: usize = 64 << 10;
 const MOST_STREAMS: u32 = 1_000;
 const TOO_MANY: &[u8] = b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\nconnection: close\r\ncontent-length: 0\r\n\r\n";
 
@@ -82,9 +83,10 @@ async fn serve_connection(shared: Arc<Shared>, pages: axum::Router, stream: TcpS
         let (turn, shared) = (Turn::new(activity.clone()), shared.clone());
         let pages = pages::owns(&shared, request.uri().path()).then(|| pages.clone());
         Box::pin(async move {
-            let response = match pages {
-                Some(pages) => Box::pin(pages.oneshot(request)).await?,
-                None => proxy::forward(shared, request).await,
+            let response = match (check_head(&request), pages) {
+                (Err(problem), _) => problem.respond(Shape::of(&request)),
+                (Ok(()), Some(pages)) => Box::pin(pages.oneshot(request)).await?,
+                (Ok(()), None) => proxy::forward(shared, request).await,
             };
             Ok::<_, Infallible>(response.map(|body| turn.watch(body)))
         })

@@ -248,6 +248,7 @@ function ops.status(op)
 end
 
 function ops.stats()
+  ---@type table<string, any>
   local stats = { ready = {}, is_out_of_memory = is_out_of_memory }
   for _, state in ipairs({ 'delayed', 'processing', 'completed', 'dead' }) do stats[state] = counts[state] end
   for priority, key in ipairs(ready_keys) do stats.ready[priority] = redis.call('ZCARD', key) end

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use parking_lot::Mutex;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
@@ -42,7 +42,8 @@ async fn misbehave(chance: u64) -> Response {
         1..5 => failure([400, 500, 503, 504][chance as usize - 1], json!({})),
         5..7 => events(Err(io::ErrorKind::BrokenPipe.into())),
         7..9 => events(Ok("\n")),
-        9 => std::future::pending().await,
+        // Past the deadline of a call. A job has none, and would wait ten minutes for an answer.
+        9 => sleep(Duration::from_secs(4)).map(|()| failure(504, json!({}))).await,
         10..50 => events(Ok("data: [DONE]\n\n")),
         _ => (budget, axum::Json(json!({"usage": {"prompt_tokens": 9}}))).into_response(),
     }
