@@ -14,6 +14,9 @@ const CYCLE_OF_TOKENS: f64 = 150.0;
 /// A run of cycles with fewer calls than this shows that refusals do not depend on our rate.
 const SHORT_CYCLE: f64 = 30.0;
 const SHORT_CYCLES_OF_CHANCE: u32 = 10;
+/// So does being refused at an ever lower rate, so many times, since one cycle measures a limiter.
+const SETBACKS_OF_CHANCE: u32 = 4;
+const SETBACK: f64 = 0.85;
 /// A first refusal that comes at once says only that bursts are small.
 const LEAST_FIRST_RATE: f64 = 4.0;
 /// When 503s outlast a pause this long, they are taken for an outage.
@@ -47,6 +50,9 @@ pub(crate) struct HiddenLimit {
     /// The last refusal came later than planned, so the estimate was on the low side.
     outlasted_cycle: bool,
     short_cycles: u32,
+    setbacks: u32,
+    /// A refusal below this rate is the next setback.
+    thought_safe: f64,
     /// The rate before the short cycles began.
     rate_before: f64,
 }
@@ -107,6 +113,8 @@ impl HiddenLimit {
             head_start: 0.0,
             outlasted_cycle: false,
             short_cycles: 0,
+            setbacks: 0,
+            thought_safe: 0.0,
             rate_before,
         };
         limit.pause(now, 2.0 * BACKOFF.0, refusal);
@@ -172,7 +180,9 @@ impl HiddenLimit {
         }
 
         self.short_cycles = if in_cycle < SHORT_CYCLE { self.short_cycles + 1 } else { 0 };
-        if self.short_cycles > SHORT_CYCLES_OF_CHANCE {
+        let is_setback = self.rate(refusal.sent_at) < self.thought_safe;
+        self.setbacks += u32::from(is_setback);
+        if self.short_cycles > SHORT_CYCLES_OF_CHANCE || self.setbacks >= SETBACKS_OF_CHANCE {
             let first =
                 self.marks.get(self.marks.len().saturating_sub(SHORT_CYCLES_OF_CHANCE as usize))?;
             let refused = (mark.refused - first.refused) as f64;
@@ -191,6 +201,12 @@ impl HiddenLimit {
         self.plan(refusal);
         if self.short_cycles == 0 {
             self.rate_before = self.estimate;
+        }
+        if in_cycle > CYCLE / 2.0 {
+            self.setbacks = self.setbacks.saturating_sub(1);
+        }
+        if is_setback || SETBACK * self.estimate > self.thought_safe {
+            self.thought_safe = SETBACK * self.estimate;
         }
         let to_put_by = refusal.size * f64::from(1 + self.short_cycles.min(3)) / self.estimate;
         self.pause(now, to_put_by.min(1.0_f64.max(2.0 / self.estimate)), refusal);

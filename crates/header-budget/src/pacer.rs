@@ -180,7 +180,7 @@ impl Pacer {
         self.refused_share *= 31.0 / 32.0;
         // Chance must keep proving itself, or a real limit would hide behind it.
         self.tolerated_share =
-            self.tolerated_share.min(self.tolerated_share * 0.99 + self.refused_share * 0.03);
+            self.tolerated_share.min(self.tolerated_share * 0.997 + self.refused_share * 0.012);
         let rate = self.rate(now);
         let rate = match &self.phase {
             Phase::Unanswered { .. } => {

@@ -201,7 +201,14 @@ impl Tracker {
         let price_doubt = (self.filter.price_deviation(call) / self.price(call).max(1e-9)).min(1.0);
         // Others may react to the same readings as we do, and reach for the same room.
         let crowd = ((foreign - foreign_deviation) / rate).clamp(0.0, 1.0);
-        let jitter = if self.is_windowed() { 0.0 } else { rate * 3.0 * REORDERING };
+        let jitter = match (self.is_windowed(), self.unit) {
+            (false, _) => rate * 3.0 * REORDERING,
+            (true, Unit::Requests) => 0.0,
+            // The reading misses the calls that its own overtook, and our count is not exact.
+            (true, _) => {
+                self.price(call) * ledger.sent_between(self.anchor.1 - REORDERING, self.anchor.1)
+            }
+        };
         let rounding = if self.step > 1.0 { self.step / 2.0 } else { 0.0 };
         self.reserve = [
             jitter

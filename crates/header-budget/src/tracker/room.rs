@@ -78,7 +78,8 @@ impl Tracker {
             }
         }
         // What is left over at a window's end is lost, so spend what is surely there.
-        let in_flight = self.price(&traffic.on_sending) * traffic.in_flight as f64;
+        let usual_in_flight = self.price(&traffic.on_sending) * traffic.in_flight as f64;
+        let in_flight = usual_in_flight.max(self.unconfirmed);
         let margin = if self.unit == Unit::Requests { 1.0 } else { 1.3 };
         let is_sure = self.lowest.is_finite()
             && self.safe_drift() == 0.0
