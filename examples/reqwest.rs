@@ -8,7 +8,10 @@ use tower_leeway_sim::chat_body;
 async fn main() -> Result<(), BoxError> {
     let (base, provider) = tower_leeway_examples::start_provider().await?;
 
-    let plain = reqwest::Client::builder().retry(reqwest::retry::never()).build()?;
+    let plain = reqwest::Client::builder()
+        .retry(reqwest::retry::never())
+        .redirect(reqwest::redirect::Policy::none())
+        .build()?;
     let client = tower_leeway::reqwest::Client::new(plain.clone(), Leeway::llm().build()?);
 
     let call = |_| async {

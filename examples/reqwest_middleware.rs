@@ -8,7 +8,10 @@ use tower_leeway_sim::chat_body;
 async fn main() -> Result<(), BoxError> {
     let (base, provider) = tower_leeway_examples::start_provider().await?;
 
-    let plain = reqwest::Client::builder().retry(reqwest::retry::never()).build()?;
+    let plain = reqwest::Client::builder()
+        .retry(reqwest::retry::never())
+        .redirect(reqwest::redirect::Policy::none())
+        .build()?;
     let client = reqwest_middleware::ClientBuilder::new(plain).with(Leeway::llm().build()?).build();
 
     let call = |number| {

@@ -178,7 +178,10 @@ impl fmt::Display for Timeout {
     }
 }
 
-/// A call that we turned away before sending it. It spent nothing.
+/// A call that we turned away before sending it.
+///
+/// It spent nothing, except in a layer further out that has only quotas of requests: such a layer
+/// does not follow its calls to their end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Refusal {

@@ -101,6 +101,7 @@ impl Listeners {
     }
 
     /// Sends an event that has been logged already to the listeners alone.
+    #[doc(hidden)]
     pub fn forward(&self, event: &Event<'_>) {
         for listener in &self.0 {
             listener.on_event(event);

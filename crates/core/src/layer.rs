@@ -50,8 +50,8 @@ macro_rules! gate_layer {
     ($layer:ident) => {
         /// Settings common to the limiting layers.
         ///
-        /// Each but `protocol` makes a layer with fresh state, so clone the layer, or take its
-        /// handle or gate, after the last of them.
+        /// Each but `protocol`, like each method that adds a limit or sets the keys, makes a layer
+        /// with fresh state. So clone the layer, or take its handle or gate, after the last of them.
         impl<P> $layer<P> {
             /// Sets how many calls may wait, for how long, and what happens to the rest.
             #[must_use]

@@ -48,6 +48,7 @@ impl<F: FnMut()> Drop for Restore<F> {
 /// The guard of [`AttemptScope::enter`].
 #[derive(Debug)]
 #[must_use = "dropping it leaves the scope"]
+#[doc(hidden)]
 pub struct EnteredScope {
     scope: AttemptScope,
     report: AttemptReport,
@@ -73,6 +74,7 @@ impl Drop for EnteredScope {
 impl AttemptScope {
     /// Makes this the scope of a call or poll of the inner service, until the guard is dropped.
     #[inline]
+    #[doc(hidden)]
     pub fn enter(self) -> EnteredScope {
         EnteredScope {
             scope: SCOPE.replace(self),
@@ -83,6 +85,7 @@ impl AttemptScope {
 
     /// Runs `drop_attempt`, so that permits dropped in it count as upstream failures and not
     /// as a caller's change of mind.
+    #[doc(hidden)]
     pub fn time_out(drop_attempt: impl FnOnce()) {
         let outer = TIMED_OUT.replace(true);
         let _restore = Restore(|| TIMED_OUT.set(outer));
@@ -103,6 +106,7 @@ impl AttemptScope {
 
     /// Whether what is being dropped is so within [`time_out`](Self::time_out).
     #[inline]
+    #[doc(hidden)]
     pub fn is_timing_out() -> bool {
         TIMED_OUT.get()
     }

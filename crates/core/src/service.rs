@@ -108,7 +108,12 @@ impl<S: Clone, P> Gated<S, P> {
         let acquire = Some(self.gate.enter(&call, place));
         // Whatever the readied service has reserved must not be held through the wait.
         self.inner = self.inner.clone();
-        Box::new(Queued { acquire, service: self.inner.clone(), request })
+        Box::new(Queued {
+            acquire,
+            unsent: Unsent::default(),
+            service: self.inner.clone(),
+            request,
+        })
     }
 }
 
@@ -139,24 +144,28 @@ pin_project! {
 /// Boxed, so that calls which never wait do not carry room for it.
 struct Queued<S, Req> {
     acquire: Option<Acquire>,
+    unsent: Unsent,
     service: S,
     request: Req,
 }
 
+/// The permit of a call that waits for the inner service. Dropping it gives the cost back.
+#[derive(Default)]
+struct Unsent(Permit);
+
+impl Drop for Unsent {
+    fn drop(&mut self) {
+        std::mem::take(&mut self.0).refund();
+    }
+}
+
 impl<S: Service<Req, Error: Into<BoxError>>, Req> Queued<S, Req> {
-    fn poll_sendable(
-        &mut self,
-        cx: &mut Context<'_>,
-        permit: &mut Permit,
-    ) -> Poll<Result<(), Error>> {
+    fn poll_sendable(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         if let Some(acquire) = &mut self.acquire {
-            *permit = ready!(Pin::new(acquire).poll(cx))?;
+            self.unsent.0 = ready!(Pin::new(acquire).poll(cx))?;
             self.acquire = None;
         }
-        self.service.poll_ready(cx).map_err(|error| {
-            std::mem::take(permit).refund();
-            Error::not_sent(error)
-        })
+        self.service.poll_ready(cx).map_err(Error::not_sent)
     }
 }
 
@@ -186,6 +195,8 @@ where
                         }
                         protocol.guard(response, permit);
                     }
+                    // A layer further in refused it.
+                    Err(error) if error.attempts() == 0 => std::mem::take(permit).refund(),
                     Err(error) => permit.answered(&error.outcome(), Reading::default),
                 }
                 permit.end_as_answered();
@@ -208,13 +219,12 @@ where
         let StageProjection::Queued { queued } = this.stage.as_mut().project() else {
             return Poll::Ready(Ok(()));
         };
-        let Some(Poll::Ready(sendable)) =
-            queued.as_mut().map(|it| it.poll_sendable(cx, this.permit))
-        else {
+        let Some(Poll::Ready(sendable)) = queued.as_mut().map(|it| it.poll_sendable(cx)) else {
             AttemptScope::report(|report| report.waiting = true);
             return Poll::Pending;
         };
         if let Some(mut queued) = queued.take().filter(|_| sendable.is_ok()) {
+            *this.permit = std::mem::take(&mut queued.unsent.0);
             this.stage
                 .set(Stage::Sent { exchange: Exchange::new(queued.service.call(queued.request)) });
         }

@@ -21,7 +21,8 @@ const IDLE: Seconds = 60.0;
 /// What is learned of one key's limits, as a capacity. The default knows nothing.
 #[derive(Clone, Debug)]
 pub struct Learner {
-    longest_hold: Seconds,
+    longest_wait: Seconds,
+    starts_slowly: bool,
     pacer: Pacer,
     paused_until: Seconds,
     /// When a call was last sent or answered.
@@ -50,7 +51,8 @@ impl Default for Learner {
     fn default() -> Self {
         Self {
             // Just over an hour, so that hourly windows are waited for.
-            longest_hold: 3_660.0,
+            longest_wait: 3_660.0,
+            starts_slowly: true,
             pacer: Pacer::new(true),
             paused_until: 0.0,
             last_contact: 0.0,
@@ -67,15 +69,15 @@ impl Learner {
     /// Refuses calls, in place of holding them, when the provider wants a longer wait than this.
     /// One call a minute still goes, in case the wait was a mistake. The default is 61 minutes.
     #[must_use]
-    pub fn longest_hold(self, limit: Duration) -> Self {
-        Self { longest_hold: limit.as_secs_f64(), ..self }
+    pub fn longest_wait(self, limit: Duration) -> Self {
+        Self { longest_wait: limit.as_secs_f64(), ..self }
     }
 
     /// Holds nothing back until a response gives a reason to. Use it where calls are refused in
     /// place of waiting; elsewhere a first burst would go out blind.
     #[must_use]
     pub fn without_slow_start(self) -> Self {
-        Self { pacer: Pacer::new(false), ..self }
+        Self { starts_slowly: false, pacer: Pacer::new(false), ..self }
     }
 
     pub(crate) fn learned(&mut self, now: Time) -> Learned {
@@ -106,8 +108,8 @@ impl Learner {
     }
 
     fn is_held_too_long(&self, now: Seconds, fits_at: Seconds) -> bool {
-        fits_at - now > self.longest_hold && self.traffic.in_flight == 0
-            || self.paused_until - now > self.longest_hold
+        fits_at - now > self.longest_wait && self.traffic.in_flight == 0
+            || self.paused_until - now > self.longest_wait
     }
 
     fn record(&mut self, now: Seconds, amounts: Amounts, serial: Option<u64>) {
@@ -282,7 +284,9 @@ impl Capacity for Learner {
             && verdict == Verdict::Success
         {
             *self = Self {
-                longest_hold: self.longest_hold,
+                longest_wait: self.longest_wait,
+                starts_slowly: self.starts_slowly,
+                pacer: Pacer::new(self.starts_slowly),
                 last_contact: now,
                 traffic: self.traffic.clone(),
                 ..Self::default()

@@ -33,12 +33,7 @@ impl<B> ReadRequest<Request<B>> for Http {
     #[inline]
     fn describe(&self, request: &Request<B>, by: KeyBy) -> (Call, Self::Note) {
         let (uri, headers, marks) = (request.uri(), request.headers(), request.extensions());
-        let is_anonymous = headers.is_empty() && uri.authority().is_none() && uri.query().is_none();
-        let key = if by == KeyBy::NOTHING || is_anonymous {
-            Key::NONE
-        } else {
-            account(uri, headers, by)
-        };
+        let key = if by == KeyBy::NOTHING { Key::NONE } else { account(uri, headers, by) };
         if marks.is_empty() { (Call::default().key(key), None) } else { marked(marks, key, by) }
     }
 
@@ -114,5 +109,8 @@ fn credential(uri: &Uri, headers: &HeaderMap) -> Key {
     }
     let in_query =
         uri.query().and_then(|query| query.split('&').find_map(|pair| pair.strip_prefix("key=")));
+    // Google takes its key there. To another API, `key` may be any name, and new on each call.
+    let in_query =
+        in_query.filter(|key| key.starts_with("AIza") || uri.path().contains("/models/"));
     parts.into_iter().fold(in_query.map_or(Key::NONE, Key::of), Key::and)
 }

@@ -30,6 +30,13 @@ struct Lines {
     after_carriage_return: bool,
 }
 
+impl Lines {
+    fn is_done(&self, json: &JsonScan) -> bool {
+        self.start.strip_prefix(DATA).is_some_and(|data| data.trim_ascii() == DONE)
+            && !json.is_open()
+    }
+}
+
 #[derive(Debug, Default)]
 struct Facts {
     reported: Reported,
@@ -94,11 +101,11 @@ impl Scan {
             let (piece, rest) = bytes.split_at(end.unwrap_or(bytes.len()));
             let unread_prefix = DATA.len().saturating_sub(lines.start.len());
             push_bounded(&mut lines.start, piece, DATA.len() + DONE.len() + 2);
-            if let Some(data) = lines.start.strip_prefix(DATA) {
-                facts.has_ended |= data.trim_ascii() == DONE && !json.is_open();
+            if lines.start.starts_with(DATA) {
                 json.feed(&piece[unread_prefix..], &mut |field, value| facts.note(field, value));
             }
             let Some((&ending, rest)) = rest.split_first() else { return };
+            facts.has_ended |= lines.is_done(json);
             if lines.start.is_empty() {
                 facts.end_event();
                 json.reset();
@@ -116,7 +123,10 @@ impl Scan {
 
     /// Whether what has been read so far is a whole answer.
     pub(crate) fn is_whole(&self) -> bool {
-        if self.lines.is_some() { self.facts.has_ended } else { !self.json.is_open() }
+        match &self.lines {
+            Some(lines) => self.facts.has_ended || lines.is_done(&self.json),
+            None => !self.json.is_open(),
+        }
     }
 
     /// Usage reported before a stream's end is only the usage so far, and does not count.
@@ -246,6 +256,12 @@ mod tests {
             "data: {\"choices\":[{\"delta\":{\"content\":\"[DONE]\"},\"finish_reason\":null}]}\n\n",
             (None, None, false),
         );
+    }
+
+    #[test]
+    fn an_end_marker_is_a_whole_line_with_or_without_its_break() {
+        check("data: [DONE]", (None, None, true));
+        check("data: [DONE]]\n\n", (None, None, false));
     }
 
     #[test]

@@ -11,7 +11,7 @@ use tower_leeway_core::{
 };
 use tower_service::Service;
 
-pub(crate) type Judged<Res> = Result<(Res, Outcome), Error>;
+pub(crate) type Answered<Res> = Result<(Res, Outcome), Error>;
 
 pin_project! {
     pub(crate) struct Attempt<F, J> {
@@ -25,7 +25,7 @@ pin_project! {
 
 /// An attempt's result, and how it came about.
 pub(crate) struct Ended<Res> {
-    pub(crate) result: Judged<Res>,
+    pub(crate) result: Answered<Res>,
     pub(crate) sent_at: Option<Instant>,
     pub(crate) report: AttemptReport,
 }

@@ -50,11 +50,13 @@ impl RetryBudget {
     }
 
     /// The most retries that it can save up.
+    #[doc(hidden)]
     pub fn most_saved(&self) -> f64 {
         self.0.as_ref().map_or(f64::INFINITY, |account| account.most() as f64 / RETRY as f64)
     }
 
     /// Adds retries to the balance, or takes them away, as when it is pooled with others.
+    #[doc(hidden)]
     pub fn adjust(&self, retries: f64) {
         if let Some(account) = &self.0 {
             let change = (retries * RETRY as f64).round() as i64;

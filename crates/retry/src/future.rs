@@ -13,7 +13,7 @@ use tower_leeway_core::{
 };
 use tower_service::Service;
 
-use crate::attempt::{Attempt, Ended, Judged, after};
+use crate::attempt::{Answered, Attempt, Ended, after};
 use crate::policy::{Circumstances, Tab};
 use crate::{Attempted, Replay, Retry};
 
@@ -52,14 +52,14 @@ struct Later<Res> {
     /// When the next attempt starts, and whether it has yet to be paid for.
     next: Option<(Instant, bool)>,
     /// The last real result, if it holds nothing but memory.
-    last: Option<Judged<Res>>,
+    last: Option<Answered<Res>>,
 }
 
 fn random_key() -> String {
     format!("{:032x}", rand::random::<u128>())
 }
 
-fn outcome_of<Res>(result: &Judged<Res>) -> Outcome {
+fn outcome_of<Res>(result: &Answered<Res>) -> Outcome {
     result.as_ref().map_or_else(Error::outcome, |(_, outcome)| *outcome)
 }
 
@@ -235,7 +235,7 @@ where
         self: Pin<&mut Self>,
         ended: Ended<P::Response>,
         mut outcome: Outcome,
-    ) -> Option<Judged<P::Response>> {
+    ) -> Option<Answered<P::Response>> {
         let this = self.project();
         let (call, Ended { result, sent_at, report }) = (this.call, ended);
         let AttemptReport { paced, was_measuring, has_alternative, .. } = report;

@@ -7,10 +7,11 @@ use async_openai::types::chat::{
     ChatCompletionRequestUserMessage, CreateChatCompletionRequestArgs,
 };
 use axum::Router;
+use axum::response::Redirect;
 use axum::routing::any;
 use futures_util::future::try_join_all;
 use futures_util::{TryStreamExt, stream};
-use http::{Request, StatusCode};
+use http::{Method, Request, StatusCode};
 use tokio::io::AsyncReadExt;
 use tower::Layer;
 use tower_leeway::{Backoff, Deadline, Error, Leeway, Reason, ResponseExt, Stats};
@@ -71,6 +72,19 @@ async fn reqwest_keeps_the_url_and_sends_a_stream_once() {
     let response = client.execute(plain.post(flaky().await).body(body).build().unwrap()).await;
     let response = response.unwrap();
     assert_eq!((response.status().as_u16(), response.text().await.unwrap()), (503, "ab".into()));
+}
+
+#[tokio::test]
+async fn a_post_that_reqwest_redirected_is_not_repeated() {
+    let plain = reqwest::Client::new();
+    let client = tower_leeway::reqwest::Client::new(plain.clone(), quick());
+    for (method, expected) in [(Method::POST, 503), (Method::GET, 200)] {
+        let (result, (listener, address)) = (flaky().await, loopback().await);
+        let app = Router::new().fallback(any(async move || Redirect::to(&result)));
+        tokio::spawn(axum::serve(listener, app).into_future());
+        let request = plain.request(method, format!("http://{address}")).build().unwrap();
+        assert_eq!(client.execute(request).await.unwrap().status(), expected);
+    }
 }
 
 #[tokio::test]

@@ -205,3 +205,36 @@ proptest! {
         prop_assert!(succeeded >= 20, "{succeeded}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_hold_past_the_longest_wait_refuses_and_a_good_probe_ends_it() {
+    let learner = Learner::default().without_slow_start().longest_wait(secs(100.0));
+    let pause = |seconds| status(429).header("retry-after", seconds);
+    let held = hold_after(HeaderBudgetLayer::new(learner.clone()), pause(100)).await;
+    assert!((100.0..100.01).contains(&held));
+
+    let upstream = Upstream::replying([pause(900), status(200).after(secs(1.0))]);
+    let service = HeaderBudgetLayer::new(learner).layer(upstream.clone());
+    send(&service, get("a")).await.unwrap();
+    sleep(secs(59.0)).await;
+    let error = send(&service, get("a")).await.unwrap_err();
+    let refusal = error.refusal().unwrap();
+    assert_eq!((refusal.reason, refusal.wait), (Reason::Paused, Some(secs(841.0))));
+    sleep(secs(1.0)).await;
+    send(&service, get("probe")).await.unwrap();
+    send_together(&service, (0..50).map(|_| get("a"))).await;
+    assert_eq!(upstream.times()[2..], [61.0; 50], "it started slowly again");
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_googles_key_in_a_query_tells_accounts_apart() {
+    for (paths, keys) in [
+        (["get?key=a", "get?key=b"], 1),
+        (["x?key=AIzaA", "x?key=AIzaB"], 2),
+        (["v1/models/m?key=a", "v1/models/m?key=b"], 2),
+    ] {
+        let layer = eager();
+        send_together(&layer.layer(Upstream::ok()), paths.map(get)).await;
+        assert_eq!(layer.gate().state().keys, keys);
+    }
+}

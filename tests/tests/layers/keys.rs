@@ -22,6 +22,14 @@ async fn a_spent_key_blocks_no_other_and_all_share_the_global_quota() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_preset_takes_a_quota_for_each_key() {
+    let preset = tower_leeway::Leeway::http().learner(None).keys(KeyBy::TENANT);
+    let (preset, upstream) = (preset.quota_per_key(Quota::per_minute(1)), Upstream::ok());
+    send_together(&preset.build().unwrap().layer(upstream.clone()), ["a", "a", "b"].map(of)).await;
+    assert_times(&upstream.times(), &[0.0, 0.0, 60.0]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn slots_can_be_limited_for_each_key() {
     let upstream = Upstream::replying([status(200).after(secs(1.0))]);
     let service = ConcurrencyLayer::new(3).per_key(KeyBy::TENANT, 2).layer(upstream.clone());

@@ -50,7 +50,7 @@ pub fn run(input: Input, upstream: &Upstream) -> anyhow::Result<()> {
     };
     let channels = upstream.router.as_ref().map(|router| router.channels()).unwrap_or_default();
     let time = least_time(&by_channels, &channels);
-    let time = time.map_or("unknown, as not every channel has quotas".to_owned(), |it| {
+    let time = time.map_or("unknown, as the quotas are not all set".to_owned(), |it| {
         format!("at least {}", brief(it))
     });
     let report = format!(

@@ -147,14 +147,14 @@ impl<R: Read> Lines<R> {
             if self
                 .reader
                 .by_ref()
-                .take(self.longest as u64 + 1)
+                .take(self.longest as u64 + 2)
                 .read_until(b'\n', &mut self.line)?
                 == 0
             {
                 return Ok(false);
             }
             ensure!(
-                self.line.len() <= self.longest,
+                self.line.len() <= self.longest || self.line.ends_with(b"\n"),
                 "line {} is longer than the limit of {} MiB",
                 self.number,
                 self.longest >> 20

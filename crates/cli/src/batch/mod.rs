@@ -116,6 +116,7 @@ async fn send(arguments: &Arguments, upstream: Upstream) -> anyhow::Result<ExitC
         return dry_run::run(input, &upstream).map(|()| ExitCode::SUCCESS);
     };
 
+    anyhow::ensure!(path != "-", "the output must be a file, since a run is resumed from it");
     let (output, name) = (resume::open(path, &mut input, &upstream)?, path.display().to_string());
     let (answered, total) = (input.answered(), input.len());
     let kind = if output.is_simulated == Some(true) { "a simulated" } else { "an" };

@@ -107,6 +107,11 @@ impl Output {
     }
 }
 
+/// The last resort for an answer, when no file can be written.
+pub fn print(record: &Record) -> io::Result<()> {
+    io::stdout().write_all(&to_line(record)?)
+}
+
 fn to_line(record: &Record) -> io::Result<Vec<u8>> {
     let mut line = serde_json::to_vec(record)?;
     line.push(b'\n');

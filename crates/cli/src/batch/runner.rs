@@ -12,7 +12,7 @@ use super::Arguments;
 use super::call::{self, Finished};
 use super::contact::Trouble;
 use super::input::Input;
-use super::output::{Output, Record};
+use super::output::{Output, Record, print};
 use super::progress::Progress;
 use super::upstream::Upstream;
 use crate::interrupts::Interrupts;
@@ -152,8 +152,12 @@ impl Run<'_> {
         if self.output_is_broken
             && let Err(error) = self.output.rescue(record)
         {
-            self.progress
-                .note(&format!("the answer to \"{}\" is lost: {error}", quoted(&record.custom_id)));
+            let fate = match print(record) {
+                Ok(()) => "is on standard output",
+                Err(_) => "is lost",
+            };
+            let id = quoted(&record.custom_id);
+            self.progress.note(&format!("the answer to \"{id}\" {fate}: {error}"));
         }
 
         let forbidden = record.error.as_ref().filter(|_| {

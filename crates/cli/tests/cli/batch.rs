@@ -148,4 +148,8 @@ async fn a_full_disk_stops_the_spending_and_loses_no_answer() {
     assert!(
         paid_for <= 10 && std::fs::read_to_string(rescued).unwrap().lines().count() == paid_for
     );
+
+    let ended = run(folder.batch(&["--url", &provider.url]).env("TMPDIR", "/dev/full")).await;
+    ended.expect(3, "is on standard output");
+    assert_eq!(ended.stdout.lines().count(), provider.seen().len() - paid_for);
 }

@@ -10,6 +10,7 @@ mod timers;
 
 use std::any::Any;
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 
@@ -226,7 +227,10 @@ impl Gate {
         let Afterwards { wake, arm, events } = moment.afterwards.take().unwrap_or_default();
         wake.into_iter().for_each(Waker::wake);
         arm.into_iter().for_each(|order| order.start(self));
-        events.iter().for_each(|event| self.0.listeners.emit(event));
+        for event in &events {
+            // The caller has yet to take what it was given under the lock, and would leak it.
+            let _ = catch_unwind(AssertUnwindSafe(|| self.0.listeners.emit(event)));
+        }
     }
 }
 

@@ -75,7 +75,6 @@ pub(super) struct Queue {
     /// The turn being served at each priority.
     turn: [u64; 3],
     arrivals: u64,
-    queued: ByPriority,
 }
 
 impl Queue {
@@ -112,7 +111,6 @@ impl Queue {
         });
         lane.tickets.insert(place.ticket);
         *lane.queued.at(place.ticket.priority) += place.cost;
-        *self.queued.at(place.ticket.priority) += place.cost;
         if lane.tickets.first() == Some(&place.ticket) {
             self.unpark(place.lane);
         }
@@ -123,7 +121,6 @@ impl Queue {
         let was_first = lane.tickets.first() == Some(&place.ticket);
         lane.tickets.remove(&place.ticket);
         *lane.queued.at(place.ticket.priority) -= place.cost;
-        *self.queued.at(place.ticket.priority) -= place.cost;
         if was_first {
             self.unpark(place.lane);
         }
@@ -140,20 +137,12 @@ impl Queue {
         in_lane.into_iter().chain(self.first()).any(|ticket| ticket.priority <= priority)
     }
 
-    /// What surely goes before a newcomer: through its lane's capacities, and the global ones.
-    pub(super) fn demand_ahead(
-        &self,
-        lane: LaneId,
-        priority: Priority,
-        tenant: Key,
-    ) -> [Demand; 2] {
+    /// What surely goes before a newcomer. Other lanes may yet be held by their own capacities.
+    pub(super) fn demand_ahead(&self, lane: LaneId, priority: Priority, tenant: Key) -> Demand {
         let tenants = &self.tenants[priority as usize];
         let one_tenant = tenants.len() == 1 && tenants.contains_key(&tenant);
-        let ahead = |queued: &ByPriority| queued.ahead_of(priority, one_tenant);
-        let in_lane = self.lanes.get(&lane).map(|lane| ahead(&lane.queued)).unwrap_or_default();
-        // Other lanes may be parked, and then they are not in the way.
-        let all_ready = self.ready.len() == self.lanes.len();
-        [in_lane, if all_ready { ahead(&self.queued) } else { in_lane }]
+        let ahead = |lane: &LaneQueue| lane.queued.ahead_of(priority, one_tenant);
+        self.lanes.get(&lane).map(ahead).unwrap_or_default()
     }
 
     pub(super) fn has_one_lane(&self) -> bool {

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use http::Extensions;
+use http::{Extensions, HeaderValue};
 use http_body::Frame;
 use parking_lot::Mutex;
-use reqwest::ResponseBuilderExt;
+use reqwest::{ResponseBuilderExt, Url};
 use tower_leeway_core::{BoxError, Error, Failure, Outcome, Repeat, Verdict};
 
 /// A reqwest body that the layers can copy.
@@ -88,7 +88,27 @@ pub(super) fn from_http_request(
     Ok(request)
 }
 
-pub(super) fn to_http_response(response: reqwest::Response) -> http::Response<reqwest::Body> {
+/// Where a request went, if it could take effect there.
+pub(super) fn first_hop(request: &reqwest::Request) -> Option<Url> {
+    (!request.method().is_idempotent()).then(|| without_fragment(request.url()))
+}
+
+fn without_fragment(url: &Url) -> Url {
+    let mut url = url.clone();
+    url.set_fragment(None);
+    url
+}
+
+pub(super) fn to_http_response(
+    mut response: reqwest::Response,
+    first_hop: Option<Url>,
+) -> http::Response<reqwest::Body> {
+    // reqwest has followed a redirect, so the call may have run whatever the last answer says.
+    if !response.status().is_success()
+        && first_hop.is_some_and(|url| url != without_fragment(response.url()))
+    {
+        response.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
+    }
     // The URL survives the way back only in an extension that reqwest's builder alone can make.
     let with_url = http::Response::builder().url(response.url().clone());
     let mut response = http::Response::from(response);

@@ -10,7 +10,8 @@ use tower_leeway_llm::LlmLayer;
 
 use super::RequestBody;
 use super::convert::{
-    from_http_request, from_http_response, judge_error, to_http_request, to_http_response,
+    first_hop, from_http_request, from_http_response, judge_error, to_http_request,
+    to_http_response,
 };
 use crate::Leeway;
 
@@ -30,8 +31,10 @@ impl<'a> Service<http::Request<RequestBody>> for Rest<'a> {
     fn call(&mut self, request: http::Request<RequestBody>) -> Self::Future {
         let (next, mut extensions) = (self.0.clone(), request.extensions().clone());
         Box::pin(async move {
-            match next.run(from_http_request(request)?, &mut extensions).await {
-                Ok(response) => Ok(to_http_response(response)),
+            let request = from_http_request(request)?;
+            let first_hop = first_hop(&request);
+            match next.run(request, &mut extensions).await {
+                Ok(response) => Ok(to_http_response(response, first_hop)),
                 Err(reqwest_middleware::Error::Reqwest(error)) => Err(judge_error(error.into())),
                 Err(other) => Err(judge_error(other.into())),
             }

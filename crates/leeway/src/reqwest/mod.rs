@@ -4,14 +4,19 @@
 //! use tower_leeway::Leeway;
 //!
 //! # async fn call() -> Result<(), tower_leeway::BoxError> {
-//! let plain = reqwest::Client::builder().retry(reqwest::retry::never()).build()?;
+//! let plain = reqwest::Client::builder()
+//!     .retry(reqwest::retry::never())
+//!     .redirect(reqwest::redirect::Policy::none())
+//!     .build()?;
 //! let client = tower_leeway::reqwest::Client::new(plain.clone(), Leeway::http().build()?);
 //! let response = client.execute(plain.get("https://api.github.com/zen").build()?).await?;
 //! # Ok(()) }
 //! ```
 //!
-//! Switch off reqwest's own retries, as above, so that every attempt is counted. A request with a
-//! streamed body, such as a multipart upload, is sent once.
+//! Switch off reqwest's own retries and redirects, as above, so that every attempt is counted.
+//! reqwest does not say whether a failure to connect came after a redirect, so a `POST` that was
+//! redirected to a host that is down would be sent again. A request with a streamed body, such as a
+//! multipart upload, is sent once.
 
 mod convert;
 #[cfg(feature = "reqwest-middleware")]
@@ -28,7 +33,8 @@ use tower_leeway_core::{BoxError, Error};
 
 pub use self::convert::RequestBody;
 use self::convert::{
-    from_http_request, from_http_response, judge_error, to_http_request, to_http_response,
+    first_hop, from_http_request, from_http_response, judge_error, to_http_request,
+    to_http_response,
 };
 
 /// A `reqwest::Client` behind a [`Leeway`](crate::Leeway) or any stack of layers. Clones share it.
@@ -103,9 +109,10 @@ impl Service<http::Request<RequestBody>> for Transport {
     }
 
     fn call(&mut self, request: http::Request<RequestBody>) -> Self::Future {
-        let sent = from_http_request(request).map(|request| self.0.execute(request));
+        let sent = from_http_request(request).map(|it| (first_hop(&it), self.0.execute(it)));
         Box::pin(async {
-            sent?.await.map(to_http_response).map_err(|error| judge_error(error.into()))
+            let (first_hop, sent) = sent?;
+            Ok(to_http_response(sent.await.map_err(|error| judge_error(error.into()))?, first_hop))
         })
     }
 }

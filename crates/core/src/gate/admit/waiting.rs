@@ -155,20 +155,14 @@ impl State {
 
     /// The least time that a newcomer would wait.
     fn forecast(&mut self, moment: &mut Moment<'_>, lane: LaneId, call: &Call) -> Duration {
-        let [in_lane, global] =
-            self.waiting.queue.demand_ahead(lane, call.priority, tenant_of(call));
-        self.earliest(moment, lane, [in_lane + call.cost, global + call.cost]) - moment.now()
+        let ahead = self.waiting.queue.demand_ahead(lane, call.priority, tenant_of(call));
+        self.earliest(moment, lane, &(ahead + call.cost)) - moment.now()
     }
 
-    fn earliest(
-        &mut self,
-        moment: &mut Moment<'_>,
-        lane: LaneId,
-        [in_lane, global]: [Demand; 2],
-    ) -> Time {
+    fn earliest(&mut self, moment: &mut Moment<'_>, lane: LaneId, demand: &Demand) -> Time {
         let lane = &mut self.lanes[lane];
-        let of_lane = lane.capacities.earliest(moment, lane.key, &in_lane);
-        of_lane.max(self.global.earliest(moment, Key::NONE, &global))
+        let of_lane = lane.capacities.earliest(moment, lane.key, demand);
+        of_lane.max(self.global.earliest(moment, Key::NONE, demand))
     }
 
     /// Explains why a call cannot go now, with the wait that it would have had.
@@ -394,7 +388,7 @@ impl State {
             return Wait::None;
         }
         if !self.waiting.deadlines.is_empty() {
-            let earliest = self.earliest(moment, lane, [cost.into(); 2]);
+            let earliest = self.earliest(moment, lane, &cost.into());
             if deadline.is_some_and(|deadline| deadline < earliest) {
                 self.refuse(id, Refusal::new(Reason::Deadline).with_wait(earliest - now), moment);
                 return Wait::None;
