@@ -7,6 +7,8 @@ use std::hint::black_box;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
+use http_body_util::BodyExt;
+use tower::util::MapResponse;
 use tower::{Layer, Service, ServiceBuilder, ServiceExt};
 use tower_leeway::core::Clock;
 use tower_leeway::{
@@ -14,7 +16,7 @@ use tower_leeway::{
 };
 use tower_leeway_benches::{ROUNDS, Tsc, median, runtime, time_each};
 
-use self::upstream::{Instant, PendingOnce, bare, real};
+use self::upstream::{Instant, PendingOnce, bare, chat, real, with_budgets};
 
 const CALLS: u32 = 200_000;
 const SLOTS: usize = 100;
@@ -160,6 +162,13 @@ fn floor() -> f64 {
     time(least, bare)
 }
 
+/// What no peer does: a chat call estimated, its budgets learned from, and its body read for usage.
+fn whole_llm_call() -> f64 {
+    let service = Leeway::llm().build().unwrap().layer(MapResponse::new(PendingOnce, with_budgets));
+    let service = service.and_then(|response| response.into_body().collect());
+    median([(); ROUNDS].map(|()| time(service.clone(), chat)))
+}
+
 fn main() {
     let only = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
     let mut ratios = Vec::new();
@@ -177,6 +186,7 @@ fn main() {
         println!("{name:<20}{ours:>8.0}{default:>15.0}{peer:>8.0}{resilience:>18.0}");
         ratios.push((name, ours / peer));
     }
+    println!("{:<20}{:>23.0}", "a whole LLM call", whole_llm_call());
     println!("{:<20}{:>8.0}", "a preset's floor", median([(); ROUNDS].map(|()| floor())));
     println!(
         "{:<20}{:>8.0}\n",

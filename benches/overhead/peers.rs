@@ -1,4 +1,4 @@
-//! The other crates, each at its cheapest.
+//! The other crates, set to do the same work.
 
 use std::future::{Ready, ready};
 use std::sync::Arc;

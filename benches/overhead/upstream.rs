@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::future::{Ready, ready};
 use std::hint::black_box;
 use std::pin::Pin;
+use std::sync::LazyLock;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -87,4 +88,25 @@ impl Future for Answering {
         cx.waker().wake_by_ref();
         Poll::Pending
     }
+}
+
+/// A chat call of 1 KB, with the headers of [`real`].
+pub fn chat() -> Request<Full<Bytes>> {
+    static BODY: LazyLock<String> = LazyLock::new(|| tower_leeway_sim::chat_body(240, 60));
+    real().map(|_| Full::new(Bytes::from_static(BODY.as_bytes())))
+}
+
+/// Gives an answer six budget headers, and a body with its usage.
+pub fn with_budgets(answer: Answer) -> Response<Full<Bytes>> {
+    const BODY: &[u8] = br#"{"choices":[{"finish_reason":"stop"}],"usage":{"prompt_tokens":240,"completion_tokens":60}}"#;
+    let mut answer = answer.map(|_| Full::new(Bytes::from_static(BODY)));
+    answer.headers_mut().extend([
+        header("x-ratelimit-limit-requests", "1000000000"),
+        header("x-ratelimit-remaining-requests", "999999999"),
+        header("x-ratelimit-reset-requests", "1ms"),
+        header("x-ratelimit-limit-tokens", "900000000000000"),
+        header("x-ratelimit-remaining-tokens", "899999999990000"),
+        header("x-ratelimit-reset-tokens", "1ms"),
+    ]);
+    answer
 }

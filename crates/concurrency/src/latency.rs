@@ -52,3 +52,15 @@ impl LogLatency {
         (self.variance() / self.count.max(1.0) + other.variance() / other.count.max(1.0)).sqrt()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_baseline_weighs_no_more_than_its_memory() {
+        let mut baseline = LogLatency { count: 4_000.0, sum: 4_000.0, sum_of_squares: 4_000.0 };
+        baseline.merge(&LogLatency { count: 2_000.0, sum: 6_000.0, sum_of_squares: 18_000.0 });
+        assert_eq!((baseline.count(), baseline.mean(), baseline.variance()), (4_000.0, 2.0, 1.0));
+    }
+}

@@ -182,3 +182,30 @@ impl Ledger {
         sent_before(to).saturating_sub(sent_before(from)) as f64
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with_sends(count: u64) -> Ledger {
+        let mut ledger = Ledger::default();
+        (1..=count).for_each(|serial| ledger.record_send(100.0, 2 * serial, Amounts::default()));
+        ledger
+    }
+
+    #[test]
+    fn the_oldest_entry_is_overdue_by_age_or_by_number() {
+        assert_eq!([1_000.0, 1_001.0].map(|now| with_sends(1).overdue(now)), [None, Some(0)]);
+        let by_number = [16_383, 16_384].map(|count| with_sends(count).overdue(100.0));
+        assert_eq!(by_number, [None, Some(0)]);
+    }
+
+    #[test]
+    fn positions_outlast_what_is_forgotten() {
+        let mut ledger = with_sends(5);
+        ledger.forget_before(2);
+        assert_eq!([4, 6, 7, 10].map(|serial| ledger.find(serial)), [None, Some(2), None, Some(4)]);
+        ledger.forget_old(4, 100.0);
+        assert_eq!((ledger.find(6), ledger.end()), (Some(2), 5));
+    }
+}

@@ -250,3 +250,36 @@ impl Schedule {
         self.window = None;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SPAN: Span = Span { sent: 10.0, answered: 10.25 };
+
+    fn dated(seconds: f64) -> Option<SystemTime> {
+        Some(SystemTime::UNIX_EPOCH + Duration::from_secs_f64(seconds))
+    }
+
+    #[test]
+    fn each_date_narrows_the_providers_clock_unless_it_was_set_back() {
+        let mut clock = ServerClock::default();
+        for (date, bounds) in
+            [(1_000.0, (989.75, 991.0)), (998.0, (989.75, 989.0)), (997.0, (986.75, 988.0))]
+        {
+            clock.observe(dated(date), SPAN);
+            assert_eq!((clock.bounds, clock.ahead()), (Some(bounds), Some(bounds.0)));
+        }
+    }
+
+    #[test]
+    fn our_wall_clock_is_believed_while_the_date_allows_it() {
+        let (mut clock, before) = (ServerClock::default(), since_epoch(SystemTime::now()));
+        clock.observe(dated(before), SPAN);
+        let on_ours = clock.by_wall_clock + SPAN.answered;
+        assert!((before - 1e-3..since_epoch(SystemTime::now()) + 1e-3).contains(&on_ours));
+
+        let clock = ServerClock { bounds: Some((50.0, 51.0)), by_wall_clock: 50.5 };
+        assert_eq!(clock.ahead(), Some(50.5 - 0.02));
+    }
+}

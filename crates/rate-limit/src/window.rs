@@ -84,3 +84,19 @@ impl Window {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_crowded_log_stays_bounded_and_frees_nothing_early() {
+        let (period, calls) = (Duration::from_secs(1), 400_000);
+        let mut window = Window::new(&Quota::new(calls, period));
+        (0..calls).for_each(|call| window.take(Time::from_nanos(2_000 * call), call, 1));
+        assert!(window.log.len() <= 2 * EXACT_ENTRIES as usize);
+        // Half of the calls were taken by then, and a merged entry holds eight.
+        let left = window.spent(Time::from_nanos(calls * 1_000) + period);
+        assert!((calls / 2 - 1..calls / 2 + 9).contains(&left), "{left}");
+    }
+}

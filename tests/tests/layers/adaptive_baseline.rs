@@ -96,3 +96,16 @@ fn a_new_limit_is_an_adaptive_ones_most() {
     layer.handle().set_limit(Share::Global, 10);
     assert_eq!(layer.handle().slots(Key::NONE)[0].limit, 10);
 }
+
+#[tokio::test(start_paused = true)]
+async fn overloads_that_come_singly_cut_by_their_share_once_it_is_over_a_tenth() {
+    for (every, expected) in [(4, 75), (10, 100)] {
+        let layer = ConcurrencyLayer::adaptive(Adaptive::default().starting_at(100));
+        for call in 0..100 {
+            let verdict = if call % every == 0 { Verdict::Throttled } else { Verdict::Success };
+            let mut permit = layer.gate().try_acquire(Call::default()).unwrap();
+            permit.answered(&verdict.into(), Default::default);
+        }
+        assert_eq!(layer.handle().slots(Key::NONE)[0].limit, expected);
+    }
+}

@@ -3,6 +3,8 @@
 mod adaptive;
 mod adaptive_baseline;
 mod breaker;
+mod breaker_edges;
+mod capacity;
 mod concurrency;
 mod contract;
 mod estimates;
@@ -11,6 +13,7 @@ mod forecasts;
 mod header_budget;
 mod holds;
 mod keys;
+mod learned;
 mod line;
 mod rate;
 mod replay;

@@ -4,14 +4,14 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use http::{Request, Response};
 use http_body::{Body, Frame};
 use http_body_util::{BodyExt, StreamBody};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 use tower::{Layer, ServiceExt, service_fn};
-use tower_leeway::retry::{ByFactory, ByRecording, RecordedBody};
+use tower_leeway::retry::{ByFactory, ByRecording, RecordedBody, Replay};
 use tower_leeway::{Backoff, BoxError, RetryLayer};
 use tower_leeway_tests::millis;
 use tower_leeway_tests::upstream::{Upstream, send, status};
@@ -81,4 +81,57 @@ async fn a_factory_copies_what_cannot_be_cloned_or_declines_to() {
         send(&service, Request::new(Unique(can_copy))).await.unwrap();
         assert_eq!(upstream.calls(), calls);
     }
+}
+
+fn recorded<B: Body>(cap: usize, body: B) -> [RecordedBody<B>; 2] {
+    let first = ByRecording::new(cap).prepare(Request::new(body));
+    let copy = Replay::<Request<B>>::copy(&ByRecording::new(cap), &first).unwrap();
+    [first, copy].map(Request::into_body)
+}
+
+fn next<B: Body<Error: Into<BoxError>>>(
+    body: &mut RecordedBody<B>,
+) -> Option<Result<Frame<Bytes>, BoxError>> {
+    body.frame().now_or_never().unwrap()
+}
+
+#[test]
+fn each_reader_gets_the_trailers_and_knows_what_is_left() {
+    let trailers = http::HeaderMap::from_iter([(http::header::ETAG, 7.into())]);
+    let frames = [Frame::data(Bytes::from("abc")), Frame::trailers(trailers.clone())];
+    let [mut first, mut copy] =
+        recorded(9, StreamBody::new(stream::iter(frames.map(Ok::<_, Infallible>))));
+    for (body, ends_with_trailers) in [(&mut first, false), (&mut copy, true)] {
+        assert!(!body.is_end_stream());
+        assert_eq!(next(body).unwrap().unwrap().into_data().unwrap(), "abc");
+        assert!(!body.is_end_stream());
+        assert_eq!(next(body).unwrap().unwrap().into_trailers().unwrap(), trailers);
+        assert_eq!(body.is_end_stream(), ends_with_trailers);
+        assert!(next(body).is_none() && body.is_end_stream());
+    }
+
+    let [mut first, copy] = recorded(9, "abc".to_owned());
+    next(&mut first);
+    assert!(next(&mut first).is_none() && !copy.is_end_stream());
+    assert_eq!([first, copy].map(|body| body.size_hint().exact()), [Some(0), Some(3)]);
+}
+
+#[test]
+fn past_the_cap_nothing_is_kept_and_a_copy_fails_in_place_of_ending_short() {
+    let pieces = ["abc", "def"].map(|text| Bytes::from(text.to_owned()));
+    let frames = pieces.clone().map(Frame::data).map(Ok::<_, Infallible>);
+    let [mut first, mut copy] = recorded(4, StreamBody::new(stream::iter(frames)));
+    while next(&mut first).is_some() {}
+    assert!(first.is_end_stream() && pieces.iter().all(Bytes::is_unique));
+    assert!(!copy.is_end_stream() && next(&mut copy).unwrap().is_err());
+}
+
+#[test]
+fn a_reader_that_leaves_wakes_the_one_whose_waker_it_replaced() {
+    let silent = StreamBody::new(stream::pending::<Result<Frame<Bytes>, Infallible>>());
+    let [mut first, mut copy] =
+        recorded(9, silent).map(|body| tokio_test::task::spawn(body.collect()));
+    assert!(first.poll().is_pending() && copy.poll().is_pending());
+    drop(copy);
+    assert!(first.is_woken());
 }

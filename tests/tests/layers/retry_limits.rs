@@ -1,11 +1,14 @@
 //! The edges of retrying: the table of decisions, the budget's books and the longest wait.
 
-use tokio::time::advance;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::time::{advance, timeout};
 use tower::{Layer, ServiceBuilder};
 use tower_leeway::retry::{Attempted, Decision, Jitter, RetryBudget};
 use tower_leeway::{
-    Backoff, Deadline, Failure, Line, Outcome, Quota, RateLimitLayer, Reason, Repeat, RetryLayer,
-    Verdict,
+    Backoff, Breaker, Call, CircuitBreakerLayer, Deadline, Event, Failure, Line, Outcome, Quota,
+    RateLimitLayer, Reason, Repeat, RetryLayer, Verdict,
 };
 use tower_leeway_tests::upstream::{Mark, Upstream, get, reason, send, status};
 use tower_leeway_tests::{assert_times, secs};
@@ -85,12 +88,12 @@ async fn a_throttle_with_no_wait_is_retried_when_its_spent_window_ends() {
 async fn a_call_that_is_refused_again_backs_off_and_gives_up_after_the_longest_wait() {
     let limit = RateLimitLayer::new(Quota::per_second(10).burst(1)).line(Line::none());
     let (gate, upstream) = (limit.gate().clone(), Upstream::ok());
-    let (started, times) = (upstream.clone(), parking_lot::Mutex::new(Vec::new()));
+    let (started, times) = (upstream.clone(), Mutex::new(Vec::new()));
     let service = ServiceBuilder::new()
         .layer(each_second().longest_wait(secs(2.5)))
         .map_request(|request| {
             // Another caller is always just ahead.
-            drop(gate.try_acquire(tower_leeway::Call::default()));
+            drop(gate.try_acquire(Call::default()));
             times.lock().push((started.elapsed() * 10.0).floor() / 10.0);
             request
         })
@@ -110,4 +113,65 @@ async fn a_deadline_that_passes_while_a_retry_waits_for_the_budget_gives_the_las
     assert_eq!(tower_leeway::ResponseExt::attempts(&response), 1);
     assert_eq!((response.status().as_u16(), upstream.calls()), (503, 1));
     assert_times(&[upstream.elapsed()], &[4.5]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_calls_failures_are_no_outage_and_unprocessed_ones_cost_an_eighth() {
+    for (code, calls) in [(500, 3), (503, 24)] {
+        let layer = each_second().wait_out_outages().budget(RetryBudget::unlimited());
+        let upstream = Upstream::replying([status(code)]);
+        send(&layer.layer(upstream.clone()), get("a")).await.unwrap();
+        assert_eq!(upstream.calls(), calls);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn callers_own_faults_are_no_outage() {
+    let upstream = Upstream::new(|count, _| status(if count < 5 { 400 } else { 500 }));
+    let service = each_second().wait_out_outages().layer(upstream.clone());
+    for _ in 0..6 {
+        let _ = timeout(secs(99.0), send(&service, get("a"))).await;
+    }
+    assert_eq!(upstream.calls(), 5 + 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn retries_and_hedges_are_numbered_from_two() {
+    let numbers = Arc::new(Mutex::new(Vec::new()));
+    let notes = numbers.clone();
+    let layer = each_second().hedge_after(secs(1.0)).listener(move |event: &Event<'_>| {
+        if let Event::Retried { attempt, .. } = event {
+            notes.lock().push(*attempt);
+        }
+    });
+    let upstream = Upstream::replying([status(503), status(200).after(secs(9.0)), status(200)]);
+    send(&layer.layer(upstream), get("a")).await.unwrap();
+    assert_eq!(*numbers.lock(), [2, 3]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_in_flight_at_its_deadline_has_made_one_attempt() {
+    let service =
+        each_second().deadline(secs(1.0)).layer(Upstream::replying([status(200).after(secs(9.0))]));
+    assert_eq!(send(&service, get("a")).await.unwrap_err().attempts(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn time_in_line_is_no_part_of_a_timeout_further_out_nor_is_reading_an_errors_body() {
+    let limit = RateLimitLayer::new(Quota::per_minute(1));
+    drop(limit.gate().try_acquire(Call::default()));
+    let once = || each_second().attempts(1).attempt_timeout(secs(0.2));
+    let upstream = Upstream::replying([status(400).frame(secs(0.5), "wrong")]);
+    let queued = ServiceBuilder::new().layer((once(), once(), limit)).service(Upstream::ok());
+    assert!(send(&queued, get("a")).await.is_ok());
+    assert!(send(&once().layer(upstream), get("a")).await.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_timeout_is_blamed_only_on_the_call_that_timed_out() {
+    let breaker = CircuitBreakerLayer::new(Breaker::failures_in_a_row(2));
+    let silent = breaker.layer(Upstream::replying([status(200).after(secs(99.0))]));
+    send(&each_second().attempts(1).layer(silent), get("a")).await.unwrap_err();
+    drop(breaker.gate().try_acquire(Call::default()).unwrap());
+    assert!(breaker.gate().obstacle(Call::default()).is_none());
 }
