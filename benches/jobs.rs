@@ -1,7 +1,6 @@
 //! Jobs a second from enqueueing to acknowledgement, beside BullMQ on the same Redis.
 //! It needs `redis-server`, node, and `npm ci` in `benches/node`.
 
-use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
@@ -28,7 +27,7 @@ async fn ours(url: &str, backlog: u64) -> f64 {
     let queue = Queue::open_with(url, settings).await.unwrap();
     enqueue(&queue, backlog, 2_000).await;
 
-    let service = tower::service_fn(async |_: Job<Value>| Ok::<_, Infallible>("done"));
+    let service = tower::service_fn(async |_: Job<Value>| Ok::<_, !>("done"));
     let started = Instant::now();
     let all_done = async {
         enqueue(&queue, JOBS, AT_ONCE).await;

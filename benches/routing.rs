@@ -1,7 +1,5 @@
 //! What choosing a channel costs: a whole call through a router, less one with no choice to make.
 
-use std::convert::Infallible;
-
 use bytes::Bytes;
 use http::{Request, Response};
 use tower::service_fn;
@@ -12,7 +10,7 @@ const BODY: &[u8] = br#"{"model":"m","messages":[{"role":"user","content":"hello
 
 fn time(channels: usize, busy: usize) -> f64 {
     runtime().block_on(async {
-        let upstream = service_fn(async |_| Ok::<_, Infallible>(Response::new("{}".to_owned())));
+        let upstream = service_fn(async |_| Ok::<_, !>(Response::new("{}".to_owned())));
         let router = (0..channels).fold(Router::builder(), |router, index| {
             let channel = Channel::new(index.to_string(), Endpoint::new("http://host").unwrap());
             router.channel(channel.concurrency(1), upstream)

@@ -1,6 +1,5 @@
 //! Long lines, and many keys.
 
-use std::convert::Infallible;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -78,9 +77,8 @@ fn keyed(mut check: impl FnMut(usize) -> bool) -> (f64, f64, Duration) {
 
 fn main() {
     println!("bytes for each of a million waiters: {:.0}", cancel(1_000_000).1);
-    let upstream = tower::service_fn(|_| {
-        std::future::ready(Ok::<_, Infallible>(http::Response::new(String::new())))
-    });
+    let upstream =
+        tower::service_fn(|_| std::future::ready(Ok::<_, !>(http::Response::new(String::new()))));
     let future =
         Leeway::http().build().unwrap().layer(upstream).call(http::Request::new(String::new()));
     println!("bytes in the preset's future: {}\n", size_of_val(&future));

@@ -16,7 +16,7 @@ use tower_leeway::{
 };
 use tower_leeway_benches::{ROUNDS, Tsc, median, runtime, time_each};
 
-use self::upstream::{Instant, PendingOnce, bare, chat, real, with_budgets};
+use self::upstream::{Chat, Instant, PendingOnce, bare, chat, real, with_budgets};
 
 const CALLS: u32 = 200_000;
 const SLOTS: usize = 100;
@@ -165,7 +165,9 @@ fn floor() -> f64 {
 /// What no peer does: a chat call estimated, its budgets learned from, and its body read for usage.
 fn whole_llm_call() -> f64 {
     let service = Leeway::llm().build().unwrap().layer(MapResponse::new(PendingOnce, with_budgets));
-    let service = service.and_then(|response| response.into_body().collect());
+    let service = ServiceExt::<Chat>::and_then(service, |response: http::Response<_>| {
+        BodyExt::collect(response.into_body())
+    });
     median([(); ROUNDS].map(|()| time(service.clone(), chat)))
 }
 

@@ -1,6 +1,5 @@
 //! The calls, and the services that answer them.
 
-use std::convert::Infallible;
 use std::future::{Ready, ready};
 use std::hint::black_box;
 use std::pin::Pin;
@@ -12,6 +11,7 @@ use http::{HeaderName, HeaderValue, Method, Request, Response, Uri};
 use http_body_util::{Empty, Full};
 use tower::Service;
 
+pub type Chat = Request<Full<Bytes>>;
 pub type Answer = Response<Empty<Bytes>>;
 
 pub fn bare() -> Request<()> {
@@ -43,10 +43,10 @@ pub struct Instant;
 
 impl<B> Service<Request<B>> for Instant {
     type Response = Answer;
-    type Error = Infallible;
-    type Future = Ready<Result<Answer, Infallible>>;
+    type Error = !;
+    type Future = Ready<Result<Answer, !>>;
 
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), !>> {
         Poll::Ready(Ok(()))
     }
 
@@ -65,10 +65,10 @@ pub struct Answering {
 
 impl<B> Service<Request<B>> for PendingOnce {
     type Response = Answer;
-    type Error = Infallible;
+    type Error = !;
     type Future = Answering;
 
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), !>> {
         Poll::Ready(Ok(()))
     }
 
@@ -79,7 +79,7 @@ impl<B> Service<Request<B>> for PendingOnce {
 }
 
 impl Future for Answering {
-    type Output = Result<Answer, Infallible>;
+    type Output = Result<Answer, !>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         if std::mem::replace(&mut self.was_polled, true) {
@@ -91,7 +91,7 @@ impl Future for Answering {
 }
 
 /// A chat call of 1 KB, with the headers of [`real`].
-pub fn chat() -> Request<Full<Bytes>> {
+pub fn chat() -> Chat {
     static BODY: LazyLock<String> = LazyLock::new(|| tower_leeway_sim::chat_body(240, 60));
     real().map(|_| Full::new(Bytes::from_static(BODY.as_bytes())))
 }

@@ -86,7 +86,7 @@ impl Redis {
         let mut cli = Command::new("redis-cli");
         let output =
             cli.args(["-p", &self.port.to_string()]).args(command.split(' ')).output().await;
-        String::from_utf8_lossy(&output.unwrap().stdout).into_owned()
+        String::from_utf8_lossy_owned(output.unwrap().stdout)
     }
 
     /// How many times a script has been run by its hash.

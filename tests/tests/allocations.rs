@@ -1,6 +1,5 @@
 //! An admitted call allocates nothing but retry's copy of its request.
 
-use std::convert::Infallible;
 use std::future::ready;
 use std::pin::pin;
 use std::task::{Context, Waker};
@@ -60,7 +59,7 @@ where
 fn an_admitted_call_allocates_only_retrys_copy() {
     paused(async {
         let next = std::cell::Cell::new(None);
-        let upstream = service_fn(|_| ready(Ok::<_, Infallible>(next.take().unwrap())));
+        let upstream = service_fn(|_| ready(Ok::<_, !>(next.take().unwrap())));
         let learner = || Learner::default().without_slow_start();
         let limits = ServiceBuilder::new()
             .layer(CircuitBreakerLayer::default())

@@ -149,8 +149,7 @@ fn explain(status: StatusCode, signals: &Signals<'_>) -> String {
     lines.extend(signals.outcome.wait.map(|wait| format!("wait asked for: {}", brief(wait))));
     for budget in signals.reading.budgets() {
         let figure = |value: Option<f64>| value.map_or("?".to_owned(), |value| value.to_string());
-        let window =
-            budget.window.map(|window| format!(" per {}", brief(window))).unwrap_or_default();
+        let window = budget.window.map_or_default(|window| format!(" per {}", brief(window)));
         let reset = budget
             .reset
             .map(|reset| format!(", resets in {}", brief(signals.reading.time_until(reset))));

@@ -77,10 +77,7 @@ pub async fn run(Arguments { action, queue, namespace }: Arguments) -> anyhow::R
     // Only a worker may make a new queue; for the rest, a missing file is a slip.
     let path = queue.jobs.as_deref().and_then(|url| url.strip_prefix("sqlite:"));
     if let Some(path) = path.filter(|_| !matches!(action, Action::Work(_))) {
-        ensure!(
-            Path::new(path.strip_prefix("//").unwrap_or(path)).exists(),
-            "--jobs: there is no file {path}"
-        );
+        ensure!(Path::new(path.trim_prefix("//")).exists(), "--jobs: there is no file {path}");
     }
     let queue = queue
         .open(&namespace)

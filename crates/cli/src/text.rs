@@ -44,7 +44,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 
 /// Parses an address to listen on. A port alone is on loopback.
 pub fn address(text: &str) -> Result<SocketAddr, &'static str> {
-    let port = text.strip_prefix("localhost:").unwrap_or(text).trim_start_matches(':').parse();
+    let port = text.trim_prefix("localhost:").trim_start_matches(':').parse();
     let on_loopback = port.map(|port: u16| SocketAddr::from(([127, 0, 0, 1], port)));
     on_loopback.or_else(|_| text.parse()).map_err(|_| "expected an address such as 127.0.0.1:8080")
 }

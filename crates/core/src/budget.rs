@@ -84,7 +84,7 @@ impl Reset {
 /// The budgets that one response reported.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reading<'a> {
-    budgets: SmallVec<[Budget<'a>; 4]>,
+    budgets: SmallVec<Budget<'a>, 4>,
     /// The provider's clock as it answered, where a [`Reset::At`] needs it.
     pub date: Option<SystemTime>,
 }
@@ -111,7 +111,7 @@ impl<'a> Reading<'a> {
 
     /// Keeps the budgets for which `keep`, which may also change them, returns true.
     pub fn retain(&mut self, keep: impl FnMut(&mut Budget<'a>) -> bool) {
-        self.budgets.retain(keep);
+        self.budgets.retain_mut(keep);
     }
 
     /// The time from the response to `reset`, never below zero. Without a

@@ -1,5 +1,6 @@
 use std::cell::Cell;
 use std::marker::PhantomData;
+use std::mem::DropGuard;
 
 use crate::{Call, Deadline};
 
@@ -33,16 +34,6 @@ thread_local! {
     static SCOPE: Cell<AttemptScope> = const { Cell::new(AttemptScope { deadline: None, is_retry: false }) };
     static REPORT: Cell<AttemptReport> = const { Cell::new(AttemptReport { waiting: false, paced: false, was_measuring: false, has_alternative: false }) };
     static TIMED_OUT: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Puts the outer value back, also after a panic.
-struct Restore<F: FnMut()>(F);
-
-impl<F: FnMut()> Drop for Restore<F> {
-    #[inline]
-    fn drop(&mut self) {
-        (self.0)();
-    }
 }
 
 /// The guard of [`AttemptScope::enter`].
@@ -87,8 +78,7 @@ impl AttemptScope {
     /// as a caller's change of mind.
     #[doc(hidden)]
     pub fn time_out(drop_attempt: impl FnOnce()) {
-        let outer = TIMED_OUT.replace(true);
-        let _restore = Restore(|| TIMED_OUT.set(outer));
+        let _restore = DropGuard::new(TIMED_OUT.replace(true), |outer| TIMED_OUT.set(outer));
         drop_attempt();
     }
 

@@ -1,6 +1,5 @@
 //! Passes a call on.
 
-use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -146,7 +145,7 @@ fn with_fallback(
 ) -> Pin<Box<dyn Future<Output = Result<Answer, Error>> + Send>> {
     let answer = service_fn(move |_| {
         let response = ([(CONTENT_TYPE, "application/json")], canned.clone()).into_response();
-        std::future::ready(Ok::<_, Infallible>(response))
+        std::future::ready(Ok::<_, !>(response))
     });
     // A function is always ready.
     FallbackLayer::new(answer).layer(service_fn(move |call| router.send(call))).call(request)

@@ -1,6 +1,5 @@
 //! Accepts connections, and drains them at the end.
 
-use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -88,7 +87,7 @@ async fn serve_connection(shared: Arc<Shared>, pages: axum::Router, stream: TcpS
                 (Ok(()), Some(pages)) => Box::pin(pages.oneshot(request)).await?,
                 (Ok(()), None) => proxy::forward(shared, request).await,
             };
-            Ok::<_, Infallible>(response.map(|body| turn.watch(body)))
+            Ok::<_, !>(response.map(|body| turn.watch(body)))
         })
     });
     let mut builder = auto::Builder::new(TokioExecutor::new());

@@ -145,7 +145,7 @@ impl Sample {
         let used = (limit - self.remaining).max(0.0);
         let longest =
             if used > self.step { most * limit / (used - self.step) } else { f64::INFINITY };
-        Some((least.max(0.0) * limit / (used + self.step), longest)).filter(|_| longest > 0.0)
+        (longest > 0.0).then(|| (least.max(0.0) * limit / (used + self.step), longest))
     }
 }
 

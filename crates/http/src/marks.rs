@@ -41,7 +41,7 @@ impl Model {
 /// The gates leave a successful call's permits here and not in its body, so that a layer which
 /// reads the body can end the call with its real usage.
 #[derive(Clone, Debug, Default)]
-pub struct Settlement(Arc<Mutex<SmallVec<[Permit; 1]>>>);
+pub struct Settlement(Arc<Mutex<SmallVec<Permit, 1>>>);
 
 impl Settlement {
     pub(crate) fn keep(&self, permit: Permit) {

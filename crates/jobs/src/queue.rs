@@ -50,8 +50,7 @@ impl Queue {
         let batcher = match &*scheme.to_ascii_lowercase() {
             #[cfg(feature = "sqlite")]
             "sqlite" => Batcher::start(
-                crate::sqlite::Sqlite::open(rest.strip_prefix("//").unwrap_or(rest), &settings)
-                    .await?,
+                crate::sqlite::Sqlite::open(rest.trim_prefix("//"), &settings).await?,
             ),
             #[cfg(feature = "redis")]
             "redis" | "rediss" => Batcher::start(

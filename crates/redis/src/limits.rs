@@ -106,7 +106,7 @@ impl SharedLimits {
         for Limit { kind, lease, .. } in &mut self.limits {
             let lease = lease.get_or_insert_with(|| {
                 let key = Some(moment.key()).filter(|key| *key != Key::NONE);
-                let key = key.map(|key| format!(":{:x}", u64::from(key))).unwrap_or_default();
+                let key = key.map_or_default(|key| format!(":{:x}", u64::from(key)));
                 Lease::new(&self.fleet, format!("{}:{}{key}", self.name, kind.name()), kind.rule())
             });
             let answer = match kind.amount(demand) {

@@ -40,7 +40,7 @@ struct Search<'a, S> {
     call: Call,
     since: Instant,
     /// Channels whose own caps are, for now, all reserved by calls in flight.
-    reserved_out: SmallVec<[usize; 2]>,
+    reserved_out: SmallVec<usize, 2>,
 }
 
 struct Counted<'a>(&'a AtomicUsize);

@@ -68,7 +68,7 @@ impl Totals {
 /// Every attempt of one call. Put one on a request, and each attempt is added to it as it ends,
 /// the last with the response's body. Clones share it.
 #[derive(Clone, Debug, Default)]
-pub struct Bill(Arc<Mutex<SmallVec<[Attempt; 1]>>>);
+pub struct Bill(Arc<Mutex<SmallVec<Attempt, 1>>>);
 
 impl Bill {
     /// The attempts that have ended.

@@ -145,7 +145,7 @@ impl Live {
             || Wallet::in_store(Caps::default(), store, &name),
             |it| it.wallet.clone(),
         );
-        Self { gate, wallet, totals: moved.map(|it| it.totals.clone()).unwrap_or_default() }
+        Self { gate, wallet, totals: moved.map_or_default(|it| it.totals.clone()) }
     }
 
     pub(crate) fn configure(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{Method, Request};
 use parking_lot::Mutex;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 use tower_leeway_core::{
     Call, Cost, Key, KeyBy, Priority, ReadRequest, Reason, Refusal, Unit, Usage,
 };
@@ -57,7 +57,7 @@ pub(crate) struct Plan<S> {
     pub(crate) table: Arc<Table<S>>,
     pub(crate) estimate: Estimate,
     /// In the order to try them.
-    pub(crate) choices: SmallVec<[Choice; 1]>,
+    pub(crate) choices: SmallVec<Choice, 1>,
     /// Keyed by the caller's credential.
     pub(crate) call: Call,
     cost: Cost,
@@ -65,7 +65,7 @@ pub(crate) struct Plan<S> {
     is_free: bool,
     wallet: Option<Wallet>,
     pub(crate) bill: Option<Bill>,
-    pub(crate) tried: Mutex<SmallVec<[Tried; 2]>>,
+    pub(crate) tried: Mutex<SmallVec<Tried, 2>>,
 }
 
 impl<S> Table<S> {
@@ -91,7 +91,7 @@ impl<S> Table<S> {
     }
 
     /// The models that suit a call, the cheapest first, and those that are too slow last.
-    fn choose(&self, request: &Request<Bytes>, cost: Cost) -> SmallVec<[Choice; 1]> {
+    fn choose(&self, request: &Request<Bytes>, cost: Cost) -> SmallVec<Choice, 1> {
         let marks = request.extensions();
         let prompt = Prompt { body: request.body(), tokens: cost.amount(Unit::InputTokens) };
         let wanted = match marks.get() {
@@ -130,7 +130,7 @@ impl<S> Plan<S> {
             table.choose(request, cost)
         } else {
             let named = |name| table.by_name.get(name).copied().unwrap_or(OTHER_MODELS);
-            smallvec![table.choice(asked.map_or(NO_MODEL, named), asked, false)]
+            SmallVec::from([table.choice(asked.map_or(NO_MODEL, named), asked, false)])
         };
         let Some(first) =
             choices.first().map(|it| it.route).filter(|it| !table.routes[*it].targets.is_empty())

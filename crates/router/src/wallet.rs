@@ -177,7 +177,7 @@ impl Wallet {
 /// An amount set aside in several wallets. Dropping it spends nothing.
 #[derive(Default)]
 pub(crate) struct Reservation {
-    wallets: SmallVec<[(Wallet, bool); 3]>,
+    wallets: SmallVec<(Wallet, bool), 3>,
     amount: Money,
     spent: Money,
 }

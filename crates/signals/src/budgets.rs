@@ -112,7 +112,7 @@ fn classify(header: &str) -> Option<(&str, Field)> {
         return None;
     }
     let marked = |text| MARKERS.iter().find_map(|marker| str::strip_prefix(text, marker));
-    let bare = header.strip_prefix("x-").unwrap_or(header);
+    let bare = header.trim_prefix("x-");
     let after_marker = marked(bare).or_else(|| {
         let mut dashes = bare.bytes().enumerate().filter(|(_, byte)| *byte == b'-');
         dashes.find_map(|(index, _)| marked(&bare[index + 1..]))

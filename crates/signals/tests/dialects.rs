@@ -23,7 +23,7 @@ fn read(status: u16, headers: &str, body: &str) -> String {
         let reset = it.reset.map(|reset| reading.time_until(reset).as_secs_f64());
         format!("{} {}/{} {}; ", it.name, show(it.remaining), show(it.limit), show(reset))
     });
-    let wait = outcome.wait.map(|wait| format!(" {}", wait.as_secs_f64())).unwrap_or_default();
+    let wait = outcome.wait.map_or_default(|wait| format!(" {}", wait.as_secs_f64()));
     format!("{}{}{wait}", budgets.collect::<String>(), outcome.verdict.as_str())
 }
 

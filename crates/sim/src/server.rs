@@ -1,4 +1,3 @@
-use std::convert::Infallible;
 use std::time::Duration;
 
 use hyper::server::conn::http1;
@@ -11,7 +10,7 @@ use crate::Provider;
 
 impl Provider {
     /// Serves HTTP/1.1 on `listener` until this future is dropped, which closes its connections.
-    pub async fn serve(self, listener: TcpListener) -> Infallible {
+    pub async fn serve(self, listener: TcpListener) -> ! {
         let mut connections = JoinSet::new();
         loop {
             while connections.try_join_next().is_some() {}

@@ -1,7 +1,6 @@
 //! An answer reads the same however it is cut into frames, and passes unchanged.
 #![no_main]
 
-use std::convert::Infallible;
 use std::io::Write;
 
 use bytes::Bytes;
@@ -14,7 +13,7 @@ use tower_leeway::{LlmLayer, Outcome};
 
 fn settle(kind: &str, answer: &[u8], size: usize) -> Option<Settled> {
     let frames = answer.chunks(size).map(Bytes::copy_from_slice).map(Frame::data);
-    let body = StreamBody::new(stream::iter(frames.map(Ok::<_, Infallible>)));
+    let body = StreamBody::new(stream::iter(frames.map(Ok::<_, !>)));
     let response = Response::builder().header("content-type", kind).body(body).unwrap();
     let (layer, receipt) = (LlmLayer::default(), Receipt::default());
     let (estimate, copy) = (layer.estimate("/v1/responses", br#"{"model":"m"}"#), receipt.clone());

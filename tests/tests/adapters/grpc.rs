@@ -1,4 +1,3 @@
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -43,8 +42,7 @@ async fn server(failures: &[Failure]) -> (Channel, Arc<Mutex<Vec<Instant>>>) {
                 }
                 Some(Failure::InTrailers(status)) => {
                     fields.insert("grpc-status", status.parse().unwrap());
-                    let body =
-                        Empty::new().with_trailers(async { Some(Ok::<_, Infallible>(fields)) });
+                    let body = Empty::new().with_trailers(async { Some(Ok::<_, !>(fields)) });
                     (kind, axum::body::Body::new(body)).into_response()
                 }
             }

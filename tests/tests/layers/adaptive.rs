@@ -1,6 +1,5 @@
 //! An adaptive concurrency limit against upstreams with a hidden capacity.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -48,7 +47,7 @@ fn limits(excess: Excess, spread: f64, capacities: &[f64], seed: u64) -> Vec<f64
                 sleep(latency.unwrap_or(millis(20))).await;
                 server.lock().open -= f64::from(latency.is_some());
                 let status = if latency.is_some() { 200 } else { 503 };
-                Ok::<_, Infallible>(Response::builder().status(status).body(String::new()).unwrap())
+                Ok::<_, !>(Response::builder().status(status).body(String::new()).unwrap())
             }
         });
         let layer = ConcurrencyLayer::adaptive(Adaptive::default());

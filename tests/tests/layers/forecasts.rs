@@ -1,5 +1,7 @@
 //! What a gate says of a call's wait, and the deadlines that it acts on early.
 
+use std::assert_matches;
+
 use futures_util::FutureExt;
 use tokio::time::{Instant, advance};
 use tower_leeway::core::{Gate, Standing, Time};
@@ -136,7 +138,7 @@ async fn a_set_of_quotas_acts_as_its_members_do_and_can_be_replaced() {
     replace(&[Quota::per_second(9), Quota::per_minute(60).tokens()]);
     gate.try_acquire(Cost::tokens(60)).unwrap().finish(None, Some(Usage::new(50, 0)));
     assert_eq!([10, 12].map(|tokens| wait_of(&gate, Cost::tokens(tokens))), [None, Some(2.0)]);
-    assert!(matches!(gate.obstacle(Cost::tokens(61).into()), Some(Standing::Hopeless(_))));
+    assert_matches!(gate.obstacle(Cost::tokens(61).into()), Some(Standing::Hopeless(_)));
     let hurried = gate.acquire(within(1.0).cost(Cost::tokens(12))).now_or_never().unwrap();
     assert_eq!(reason(&hurried), Some(Reason::Deadline));
 

@@ -1,5 +1,7 @@
 //! What a learner concludes from a reading: waits, forecasts, and when a key can be forgotten.
 
+use std::assert_matches;
+
 use futures_util::FutureExt;
 use tokio::time::advance;
 use tower::Layer;
@@ -140,7 +142,7 @@ async fn only_a_probe_that_passes_wipes_what_was_learned_and_the_settings_outlas
     let rig = Rig::new(Learner::default().longest_wait(secs(100.0))).await;
     for _ in 0..2 {
         rig.answer(Cost::default(), pause(200.0), reading(window(0.0)));
-        assert!(matches!(rig.standing(), Some(Standing::Hopeless(_))));
+        assert_matches!(rig.standing(), Some(Standing::Hopeless(_)));
         advance(secs(60.0)).await;
         rig.answer(Cost::default(), Verdict::Success, Reading::default());
         assert!(rig.learned().budgets.is_empty());

@@ -1,6 +1,5 @@
 //! Sending a request's body again.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -16,7 +15,7 @@ use tower_leeway::{Backoff, BoxError, RetryLayer};
 use tower_leeway_tests::millis;
 use tower_leeway_tests::upstream::{Upstream, send, status};
 
-fn streamed(pieces: Vec<(u64, Bytes)>) -> impl Body<Data = Bytes, Error = Infallible> {
+fn streamed(pieces: Vec<(u64, Bytes)>) -> impl Body<Data = Bytes, Error = !> {
     StreamBody::new(stream::iter(pieces).then(|(delay, piece)| async move {
         sleep(millis(delay)).await;
         Ok(Frame::data(piece))
@@ -99,8 +98,7 @@ fn next<B: Body<Error: Into<BoxError>>>(
 fn each_reader_gets_the_trailers_and_knows_what_is_left() {
     let trailers = http::HeaderMap::from_iter([(http::header::ETAG, 7.into())]);
     let frames = [Frame::data(Bytes::from("abc")), Frame::trailers(trailers.clone())];
-    let [mut first, mut copy] =
-        recorded(9, StreamBody::new(stream::iter(frames.map(Ok::<_, Infallible>))));
+    let [mut first, mut copy] = recorded(9, StreamBody::new(stream::iter(frames.map(Ok::<_, !>))));
     for (body, ends_with_trailers) in [(&mut first, false), (&mut copy, true)] {
         assert!(!body.is_end_stream());
         assert_eq!(next(body).unwrap().unwrap().into_data().unwrap(), "abc");
@@ -119,7 +117,7 @@ fn each_reader_gets_the_trailers_and_knows_what_is_left() {
 #[test]
 fn past_the_cap_nothing_is_kept_and_a_copy_fails_in_place_of_ending_short() {
     let pieces = ["abc", "def"].map(|text| Bytes::from(text.to_owned()));
-    let frames = pieces.clone().map(Frame::data).map(Ok::<_, Infallible>);
+    let frames = pieces.clone().map(Frame::data).map(Ok::<_, !>);
     let [mut first, mut copy] = recorded(4, StreamBody::new(stream::iter(frames)));
     while next(&mut first).is_some() {}
     assert!(first.is_end_stream() && pieces.iter().all(Bytes::is_unique));
@@ -128,7 +126,7 @@ fn past_the_cap_nothing_is_kept_and_a_copy_fails_in_place_of_ending_short() {
 
 #[test]
 fn a_reader_that_leaves_wakes_the_one_whose_waker_it_replaced() {
-    let silent = StreamBody::new(stream::pending::<Result<Frame<Bytes>, Infallible>>());
+    let silent = StreamBody::new(stream::pending::<Result<Frame<Bytes>, !>>());
     let [mut first, mut copy] =
         recorded(9, silent).map(|body| tokio_test::task::spawn(body.collect()));
     assert!(first.poll().is_pending() && copy.poll().is_pending());

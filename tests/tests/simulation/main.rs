@@ -46,7 +46,8 @@ fn quotas(limits: Limits) -> [Quota; 2] {
 impl World {
     fn new(seed: u64) -> Self {
         let mut rng = SmallRng::seed_from_u64(seed);
-        let (limits, attempts, learns) = (limits(&mut rng), rng.random_range(1..5), rng.random());
+        let (limits, attempts, learns) =
+            (limits(&mut rng), rng.random_range(1..5), rng.random::<bool>());
         let when_full =
             *[WhenFull::Refuse, WhenFull::Wait, WhenFull::EvictLowest].choose(&mut rng).unwrap();
         let hedge_after = millis(*[200, 60_000].choose(&mut rng).unwrap());
@@ -57,7 +58,7 @@ impl World {
             .quota(requests)
             .quota(tokens)
             .line(Line::new(rng.random_range(0..40)).when_full(when_full))
-            .learner(Some(Learner::default()).filter(|_| learns))
+            .learner(learns.then(Learner::default))
             .retry(|it| it.seed(seed).attempts(attempts).hedge_after(hedge_after))
             .retry(|it| it.attempt_timeout(secs(2.0)).body_timeout(secs(2.0)));
         let witness = Witness::new(seed, limits, attempts, learns);

@@ -1,5 +1,6 @@
 //! Shared limits. Each `Fleet` stands for one process.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -83,10 +84,10 @@ async fn a_bucket_is_spent_once_between_processes_of_a_cluster() {
     })
     .await
     .unwrap();
-    assert!(matches!(
+    assert_matches!(
         reason(&gates[0].acquire(Cost::tokens(901)).await),
         Some(Reason::TooLarge { .. })
-    ));
+    );
 }
 
 #[tokio::test]

@@ -1,5 +1,6 @@
 //! The conformance suite.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -80,7 +81,7 @@ async fn an_id_again_is_the_same_job_or_a_conflict(url: &str) {
         }
     }
     assert_eq!((take(&queue, 9).await.len(), &*status(&queue, "a").await), (0, "completed 7"));
-    assert!(matches!(queue.enqueue(job("")).await, Err(QueueError::Invalid(_))));
+    assert_matches!(queue.enqueue(job("")).await, Err(QueueError::Invalid(_)));
 }
 
 async fn a_payload_comes_back_as_it_went_in(url: &str) {

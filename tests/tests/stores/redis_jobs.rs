@@ -1,5 +1,6 @@
 //! What only a server can get wrong.
 
+use std::assert_matches;
 use std::future::pending;
 
 use tokio::time::{Instant, sleep};
@@ -29,7 +30,7 @@ async fn workers_outlast_an_outage_that_is_longer_than_their_leases() {
         status(&queue, "running").await;
     }
     redis.kill().await;
-    assert!(matches!(queue.stats().await, Err(QueueError::Store(_))));
+    assert_matches!(queue.stats().await, Err(QueueError::Store(_)));
     sleep(secs(5.0)).await;
     redis.start_again().await;
 

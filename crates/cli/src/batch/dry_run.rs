@@ -48,7 +48,7 @@ pub fn run(input: Input, upstream: &Upstream) -> anyhow::Result<()> {
             except(unpriced, "have no price")
         ),
     };
-    let channels = upstream.router.as_ref().map(|router| router.channels()).unwrap_or_default();
+    let channels = upstream.router.as_ref().map_or_default(|router| router.channels());
     let time = least_time(&by_channels, &channels);
     let time = time.map_or("unknown, as the quotas are not all set".to_owned(), |it| {
         format!("at least {}", brief(it))

@@ -167,7 +167,7 @@ impl<R: Read> Lines<R> {
 
     /// The line without the space around it, or the byte-order mark that joining files leaves.
     pub fn text(&self) -> &[u8] {
-        self.line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.line).trim_ascii()
+        self.line.trim_prefix("\u{feff}".as_bytes()).trim_ascii()
     }
 }
 

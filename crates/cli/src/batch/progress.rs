@@ -149,7 +149,7 @@ impl<'a> Progress<'a> {
         if let Some(router) = &self.upstream.router {
             for ChannelState { name, totals, .. } in router.channels() {
                 let Totals { attempts, succeeded, usage, .. } = totals;
-                let cost = totals.cost.map(|cost| format!(", cost {cost}")).unwrap_or_default();
+                let cost = totals.cost.map_or_default(|cost| format!(", cost {cost}"));
                 say(format_args!(
                     "channel {name}: {attempts} calls, {succeeded} succeeded, tokens {} in, {} out{cost}",
                     usage.input, usage.output

@@ -1,7 +1,5 @@
 //! The default limits, each tried just past it by a process whose memory or disk is capped.
 
-use std::convert::Infallible;
-
 use axum::body::Body;
 use axum::response::IntoResponse;
 use bytes::Bytes;
@@ -54,7 +52,7 @@ async fn a_file_or_line_past_its_limit_is_refused() {
 #[tokio::test]
 async fn an_answer_without_end_fails_its_line_and_is_not_sent_again() {
     let provider = Provider::start(|_, _| {
-        let frames = stream::repeat(Ok::<_, Infallible>(Bytes::from(vec![b' '; MIB])));
+        let frames = stream::repeat(Ok::<_, !>(Bytes::from(vec![b' '; MIB])));
         Body::from_stream(frames).into_response()
     });
     let (provider, folder) = (provider.await, Folder::with_lines(1));

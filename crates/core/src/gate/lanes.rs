@@ -12,7 +12,7 @@ use crate::{Capacity, Cost, Demand, Key, Moment, Standing, Time, Wait};
 const EVICTION_SCAN: usize = 64;
 
 /// Capacities that are asked together.
-pub(super) struct Capacities(SmallVec<[Box<dyn Capacity>; 2]>);
+pub(super) struct Capacities(SmallVec<Box<dyn Capacity>, 2>);
 
 impl Capacities {
     pub(super) fn new(capacities: impl Iterator<Item = Box<dyn Capacity>>) -> Self {

@@ -69,7 +69,7 @@ pub struct GateState {
 /// Work that must wait until the lock is released, because it runs other people's code.
 #[derive(Default)]
 pub(crate) struct Afterwards {
-    wake: SmallVec<[Waker; 2]>,
+    wake: SmallVec<Waker, 2>,
     arm: Vec<timers::Order>,
     pub(crate) events: Vec<Event<'static>>,
 }

@@ -142,7 +142,7 @@ impl Queue {
         let tenants = &self.tenants[priority as usize];
         let one_tenant = tenants.len() == 1 && tenants.contains_key(&tenant);
         let ahead = |lane: &LaneQueue| lane.queued.ahead_of(priority, one_tenant);
-        self.lanes.get(&lane).map(ahead).unwrap_or_default()
+        self.lanes.get(&lane).map_or_default(ahead)
     }
 
     pub(super) fn has_one_lane(&self) -> bool {

@@ -58,7 +58,7 @@ fn read<T>(
 
 impl Order {
     pub(super) fn read(body: &[u8]) -> Result<Self, Problem> {
-        let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+        let body = body.trim_prefix("\u{feff}".as_bytes());
         if !body.trim_ascii_start().starts_with(b"{") {
             return Err(Problem::invalid("the body must be a JSON object"));
         }

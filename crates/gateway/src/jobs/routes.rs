@@ -68,7 +68,7 @@ async fn enqueue(State((shared, queue)): Context, request: Request) -> Result<Re
     let quotes = shared.router.quote(&request).map_err(Error::from)?;
     let id = id.unwrap_or_else(|| format!("{:032x}", rand::random::<u128>()));
     let (cost, scoped) =
-        (quotes.first().map(|it| it.cost).unwrap_or_default(), scoped(tenant.as_deref(), &id));
+        (quotes.first().map_or_default(|it| it.cost), scoped(tenant.as_deref(), &id));
     let permit = match &tenant {
         None => None,
         Some(tenant) => match tenant.charge(cost).await {

@@ -1,4 +1,3 @@
-use std::convert::Infallible;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -33,7 +32,7 @@ impl<S> Layer<S> for RespondLayer {
 #[derive(Clone, Debug)]
 pub struct Respond<S>(S);
 
-type Finish<B> = fn(Result<http::Response<B>, Error>) -> Result<Response, Infallible>;
+type Finish<B> = fn(Result<http::Response<B>, Error>) -> Result<Response, !>;
 
 impl<S, Req, B> Service<Req> for Respond<S>
 where
@@ -41,11 +40,11 @@ where
     B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
     type Response = Response;
-    type Error = Infallible;
+    type Error = !;
     type Future = Map<Oneshot<S, Req>, Finish<B>>;
 
     /// Always ready: an error here would have no request to answer.
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), !>> {
         Poll::Ready(Ok(()))
     }
 

@@ -27,7 +27,7 @@ enum Content {
 
 impl http_body::Body for RequestBody {
     type Data = Bytes;
-    type Error = std::convert::Infallible;
+    type Error = !;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,

@@ -1,4 +1,3 @@
-use std::convert::Infallible;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -125,7 +124,7 @@ async fn no_channel_sees_anothers_key_headers_or_model_and_no_caller_sees_a_key(
             let mut headers: Vec<_> = parts.headers.values().map(text).collect();
             headers.sort();
             record.lock().push(format!("{} {} {body}", parts.uri, headers.join(",")));
-            Ok::<_, Infallible>(Response::builder().status(503).body(headers.concat()).unwrap())
+            Ok::<_, !>(Response::builder().status(503).body(headers.concat()).unwrap())
         }
     });
     let endpoint = Endpoint::new("http://a.test/v1").unwrap().key("the-key-of-a").unwrap();
@@ -190,7 +189,7 @@ async fn a_cheaper_model_stands_in_only_where_the_settings_say_and_is_marked() {
 
 #[tokio::test(start_paused = true)]
 async fn a_fallback_answers_marked_unless_the_caller_is_at_fault() {
-    let canned = service_fn(async |_| Ok::<_, Infallible>(Response::new("canned".to_owned())));
+    let canned = service_fn(async |_| Ok::<_, !>(Response::new("canned".to_owned())));
     for (code, calls, is_degraded) in
         [(200, 1, false), (400, 1, false), (503, 1, true), (401, 2, true)]
     {

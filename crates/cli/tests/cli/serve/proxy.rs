@@ -1,6 +1,5 @@
 //! What passes through, and what does not.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
 use axum::body::Body;
@@ -20,7 +19,7 @@ async fn streaming() -> (Provider, mpsc::Sender<Bytes>) {
     let provider = Provider::start(move |_, call| {
         let Some(mut receiver) = receiver.lock().take() else { return answer(call) };
         let chunks = futures_util::stream::poll_fn(move |cx| {
-            receiver.poll_recv(cx).map(|chunk| chunk.map(Ok::<_, Infallible>))
+            receiver.poll_recv(cx).map(|chunk| chunk.map(Ok::<_, !>))
         });
         ([("content-type", "text/event-stream")], Body::from_stream(chunks)).into_response()
     });
