@@ -11,7 +11,7 @@ use tower_leeway_tests::loopback;
 use tower_leeway_tests::semaphore::send_with_semaphore;
 
 const CALLS: usize = 2_000;
-const SECONDS: f64 = 70.0;
+const SECONDS: f64 = 65.0;
 const STEP: Duration = Duration::from_millis(250);
 const INK: RGBColor = RGBColor(40, 44, 52);
 
@@ -52,7 +52,7 @@ fn panel(area: &DrawingArea<SVGBackend, Shift>, lines: &[Line], is_refusals: boo
         .build_cartesian_2d(0.0..SECONDS, 0..most + most / 20)
         .unwrap();
     let mut mesh = chart.configure_mesh();
-    mesh.max_light_lines(0).bold_line_style(INK.mix(0.1)).axis_style(INK.mix(0.4));
+    mesh.light_line_style(TRANSPARENT).bold_line_style(INK.mix(0.1)).axis_style(INK.mix(0.4));
     mesh.x_labels(8).y_labels(5).label_style(font(17));
     mesh.x_label_formatter(&|time| format!("{time:.0} s")).draw().unwrap();
     for (name, colour, reports) in lines {
