@@ -15,8 +15,13 @@ const CYCLE_OF_TOKENS: f64 = 150.0;
 const SHORT_CYCLE: f64 = 30.0;
 const SHORT_CYCLES_OF_CHANCE: u32 = 10;
 /// So does being refused at an ever lower rate, so many times, since one cycle measures a limiter.
-const SETBACKS_OF_CHANCE: u32 = 4;
+const SETBACKS_OF_CHANCE: u32 = 6;
 const SETBACK: f64 = 0.85;
+/// After a setback the rate doubles within this many calls. A limiter soon refuses that, and chance
+/// seldom does.
+const CHALLENGE: f64 = 10.0;
+/// More refusals than this to a cycle are the sign of a window, which a challenge would overrun.
+const LONE_REFUSALS: f64 = 1.5;
 /// A first refusal that comes at once says only that bursts are small.
 const LEAST_FIRST_RATE: f64 = 4.0;
 /// When 503s outlast a pause this long, they are taken for an outage.
@@ -199,6 +204,11 @@ impl HiddenLimit {
         self.outlasted_cycle =
             self.short_cycles == 0 && refusal.sent_at > self.resumes_at + 1.15 * self.cycle;
         self.plan(refusal);
+        if is_setback && (self.setbacks > 1 || self.refusals_per_cycle() < LONE_REFUSALS) {
+            // Chance only ever measures our own rate, so unchallenged it would drag that down.
+            self.climb = (self.estimate, 2.0 * self.estimate);
+            self.cycle = CHALLENGE / self.estimate;
+        }
         if self.short_cycles == 0 {
             self.rate_before = self.estimate;
         }
@@ -211,6 +221,11 @@ impl HiddenLimit {
         let to_put_by = refusal.size * f64::from(1 + self.short_cycles.min(3)) / self.estimate;
         self.pause(now, to_put_by.min(1.0_f64.max(2.0 / self.estimate)), refusal);
         None
+    }
+
+    fn refusals_per_cycle(&self) -> f64 {
+        let cycles = self.marks.len() - 1;
+        (self.marks[cycles].refused - self.marks[0].refused) as f64 / cycles as f64
     }
 
     /// The rate up to the last mark, and how many calls it rests on.

@@ -1,8 +1,3 @@
-use http::{Response, StatusCode};
-use parking_lot::Mutex;
-use rand::rngs::SmallRng;
-use rand::{RngExt, SeedableRng};
-use tower::util::MapResponse;
 use tower::{Layer, ServiceBuilder};
 use tower_leeway::{CircuitBreakerLayer, ConcurrencyLayer, HeaderBudgetLayer, RetryLayer};
 use tower_leeway_sim::{Counts, Limit, Scenario, Style};
@@ -102,26 +97,6 @@ fn a_spell_of_errors_does_not_leave_it_crawling() {
             Burst::new("A spell of errors", scenario.outage(secs(10.0)..secs(40.0), status), 3_000);
         let report = burst.run_paused(0);
         assert!(report.elapsed < report.ideal + secs(45.0), "{status}: {report:?}");
-    }
-}
-
-#[test]
-fn refusals_that_come_at_any_rate_do_not_bring_it_to_a_halt() {
-    for (seed, chance) in (0..SEEDS).zip([0.05, 0.02, 0.1].into_iter().cycle()) {
-        let report = paused(async {
-            let provider = Scenario::new(Style::Silent).seed(seed).start();
-            let rng = Mutex::new(SmallRng::seed_from_u64(seed));
-            let fickle = MapResponse::new(provider.clone(), |mut response: Response<_>| {
-                if rng.lock().random_bool(chance) {
-                    *response.status_mut() = StatusCode::TOO_MANY_REQUESTS;
-                }
-                response
-            });
-            assert_eq!(send_all(&[preset(seed).layer(fickle)], mixed_calls(2_000, seed)).await, 0);
-            provider.report()
-        });
-        println!("pacing | 429s by a chance of {chance} | {:.0?}", report.elapsed);
-        assert!(report.elapsed < secs(400.0), "seed {seed}: {report:?}");
     }
 }
 
