@@ -13,7 +13,7 @@ use tower_leeway_sim::{Scenario, Style};
 use tower_leeway_tests::burst::{SEEDS, mixed_calls, preset, send_all};
 use tower_leeway_tests::{paused, secs};
 
-/// The seconds that each call took, in order, when they arrive at random, `gap` apart on average.
+/// The seconds that each call took, shortest first. They arrive at random, `gap` apart on average.
 fn times(chance: f64, calls: usize, gap: f64, seed: u64) -> Vec<f64> {
     paused(async {
         let provider = Scenario::new(Style::Silent).seed(seed).start();
