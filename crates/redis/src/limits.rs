@@ -10,7 +10,7 @@ use tower_leeway_rate_limit::Quota;
 use crate::Fleet;
 use crate::books::{Answer, TIMER_SLACK};
 use crate::lease::Lease;
-use crate::wire::{Rule, millis};
+use crate::wire::{Rule, duration, millis};
 
 /// Calls take unequal times to reach the upstream, so a window is kept this much too long.
 const WINDOW_MARGIN: (f64, Duration) = (0.01, Duration::from_millis(100));
@@ -68,6 +68,14 @@ impl Kind {
             Self::Quota(quota) => quota.amount(demand),
             Self::Slots(_) => demand.calls(),
         }
+    }
+
+    /// A bucket charges a waiter as of a moment ago, or even pacing would lose that on each call.
+    /// A burst saves up that time by itself, and to count it twice would pass the limit.
+    fn backdating(self, amount: u64, late: Duration) -> Duration {
+        let Rule::Bucket { size, limit, period } = self.rule() else { return Duration::ZERO };
+        let saved_up = duration(size.saturating_sub(amount) as f64 * period / limit.max(1) as f64);
+        late.min(TIMER_SLACK).saturating_sub(saved_up)
     }
 }
 
@@ -165,17 +173,12 @@ impl Capacity for SharedLimits {
 
     fn charge(&mut self, moment: &mut Moment<'_>, call: &Admission) {
         let Some(now) = (!self.limits.is_empty()).then(Instant::now) else { return };
-        // A bucket charges a waiter as of a moment ago, or even pacing would lose that on each call.
-        let late = moment.waiting_since().map(|since| (moment.now() - since).min(TIMER_SLACK));
-        let earlier = late.and_then(|late| now.checked_sub(late)).unwrap_or(now);
+        let late = moment.waiting_since().map_or_default(|since| moment.now() - since);
         for Limit { kind, lease, first_serial } in &mut self.limits {
             first_serial.get_or_insert(call.serial);
-            let at = if matches!(kind, Kind::Quota(it) if !it.is_sliding_window()) {
-                earlier
-            } else {
-                now
-            };
-            lease.iter().for_each(|lease| lease.take(kind.amount(&call.cost.into()), at, now));
+            let amount = kind.amount(&call.cost.into());
+            let at = now.checked_sub(kind.backdating(amount, late)).unwrap_or(now);
+            lease.iter().for_each(|lease| lease.take(amount, at, now));
         }
     }
 
@@ -210,5 +213,21 @@ impl Capacity for SharedLimits {
         // The server keeps the count, but while it is away only the lease does.
         let mut leases = self.limits.iter().flat_map(|limit| &limit.lease);
         leases.all(|lease| lease.state.lock().books.is_idle())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_waiter_is_backdated_only_by_what_the_burst_does_not_save_up() {
+        let backdating = |quota, amount| {
+            millis(Kind::Quota(quota).backdating(amount, Duration::from_secs(1))).round()
+        };
+        let quota = Quota::per_second(1_000);
+        assert_eq!([1, 3, 200].map(|burst| backdating(quota.burst(burst), 1)), [5.0, 3.0, 0.0]);
+        assert_eq!(backdating(quota.burst(200), 200), 5.0);
+        assert_eq!(backdating(quota.sliding_window(), 1_000), 0.0);
     }
 }

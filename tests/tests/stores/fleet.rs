@@ -102,7 +102,8 @@ async fn a_rate_is_used_whole_and_fairly_whatever_its_shape() {
         );
         assert!((0.93 * most..=most).contains(&counts.iter().sum()), "{quota:?}: {counts:?}");
         assert!(counts.iter().all(|count| *count > most / 6.0), "{quota:?}: {counts:?}");
-        assert!(most_in_a_second(&times) as f64 <= quota.limit() as f64 + at_once);
+        let busiest = most_in_a_second(&times);
+        assert!(busiest as f64 <= quota.limit() as f64 + at_once, "{quota:?}: {busiest}");
     };
     run(Quota::per_second(50).sliding_window(), 0.0).await;
     run(Quota::per_second(50).burst(1), 1.0).await;
